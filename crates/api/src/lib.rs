@@ -1,0 +1,1 @@
+//! Wire types and names of the APIs that kubetrust serves.

@@ -1,0 +1,1 @@
+//! A private CA that issues and renews certificates in Kubernetes.

@@ -1,0 +1,1 @@
+//! What every kubetrust program needs around its own job.

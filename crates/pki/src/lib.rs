@@ -1,0 +1,1 @@
+//! Keys, names, certificates and chains, on OpenSSL.

@@ -1,0 +1,1 @@
+//! Cluster harness, cluster tests, benchmarks and the demo.
