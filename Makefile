@@ -1,0 +1,74 @@
+# Written for GNU make 3.81, the one that macOS ships.
+
+CARGO ?= cargo
+# Exported, so that cargo builds where the recipes look.
+CARGO_TARGET_DIR ?= $(CURDIR)/target
+export CARGO CARGO_TARGET_DIR
+
+RUN := scripts/with-tools
+BUILD = $(RUN) $(CARGO) build --locked --workspace --bins
+TEST = $(RUN) $(CARGO) test --locked --workspace
+CLUSTER = "$$CARGO_TARGET_DIR/debug/cluster"
+
+.PHONY: help demo up down test test-unit test-scripts lint fmt bench conformance clean
+# The targets share .tools and the target folder.
+.NOTPARALLEL:
+
+help: ## List the targets
+	@awk -F ':.*## ' '/^[a-z-]+:.*## / { printf "  make %-13s %s\n", $$1, $$2 }' Makefile
+
+demo: ## Issue, use and renew a certificate on a throwaway control plane
+up: ## Start a control plane and the controller, and leave them running
+demo up:
+	@scripts/setup build cluster
+	@$(BUILD)
+	@$(RUN) $(CLUSTER) $@
+
+# Stopping must work without a network, and on sources that no longer compile.
+down: ## Stop what `make up` started
+	@if [ -x $(CLUSTER) ]; then $(RUN) $(CLUSTER) down; \
+	elif [ -d .cluster ]; then $(BUILD) --offline && $(RUN) $(CLUSTER) down; \
+	else echo "No cluster is running."; fi
+
+test: test-scripts ## Run every tier: scripts, unit and control plane
+	@scripts/setup build cluster
+	@$(BUILD)
+	@$(TEST)
+
+test-unit: ## Run the Rust tests that need no cluster
+	@scripts/setup build
+	@$(TEST) --exclude e2e
+
+test-scripts: ## Test the set-up scripts and this Makefile
+	@scripts/setup openssl curl
+	@$(RUN) scripts/tests/run
+
+lint: ## Check with rustfmt, shellcheck and clippy
+	@scripts/setup build rustfmt clippy shellcheck
+	$(RUN) $(CARGO) fmt --all --check
+	find .ci/run scripts -type f \( -name '*.sh' -o ! -name '*.*' \) \
+		-exec $(RUN) shellcheck --external-sources --source-path=SCRIPTDIR {} +
+	$(RUN) $(CARGO) clippy --locked --workspace --all-targets -- -D warnings
+
+fmt: ## Format the Rust sources
+	@scripts/setup rustfmt
+	$(RUN) $(CARGO) fmt --all
+
+bench: ## Measure speed and memory (Linux only; options go in BENCH_ARGS)
+	@[ "$$(uname -s)" = Linux ] || \
+		{ echo "make bench runs only on Linux: it reads CPU time and memory from /proc." >&2; exit 1; }
+	@scripts/setup build cluster
+	@$(BUILD) --release
+	@$(RUN) "$$CARGO_TARGET_DIR/release/bench" $(BENCH_ARGS)
+
+conformance: ## Check other projects' manifests and configs, from UPSTREAM=DIR
+	@[ -n "$$UPSTREAM" ] || \
+		{ echo "Name the folder of upstream files: make conformance UPSTREAM=DIR" >&2; exit 1; }
+	@[ -d "$$UPSTREAM" ] || { echo "UPSTREAM=$$UPSTREAM is not a folder." >&2; exit 1; }
+	@scripts/setup build cluster
+	@$(BUILD)
+	@$(RUN) "$$CARGO_TARGET_DIR/debug/conformance" "$$UPSTREAM"
+
+clean: down ## Stop the cluster, and remove builds and installed tools
+	$(CARGO) clean
+	rm -rf .cluster .tools

@@ -1,0 +1,90 @@
+# shellcheck shell=bash
+# The Makefile's targets, with stand-ins for cargo and for what it builds.
+
+# built_program FILE
+built_program() {
+  script "$1" "echo \"ran ${1##*/} \$*\""
+}
+
+ready_machine() {
+  rust_and_compiler
+  system_openssl "$BOX/path"
+  programs "$BOX/path" path
+}
+
+test_make_lists_every_target_by_default() {
+  local target targets
+  succeeds make
+  targets=$(sed -n 's/^\.PHONY: //p' Makefile)
+  for target in $targets; do
+    says "make $target "
+  done
+}
+
+test_make_up_sets_up_builds_and_honours_the_target_folder() {
+  ready_machine
+  built_program "$BOX/else where/debug/cluster"
+  succeeds "CARGO_TARGET_DIR=$BOX/else where" make up
+  comes_from path etcd
+  called "cargo build --locked --workspace --bins"
+  says "ran cluster up"
+}
+
+test_make_down_installs_nothing() {
+  spy cargo
+  succeeds make down
+  says "No cluster is running"
+  built_program target/debug/cluster
+  succeeds make down
+  says "ran cluster down"
+  never_called cargo
+  [ ! -e .tools ] || fail "should not have run set-up"
+}
+
+test_make_down_rebuilds_offline_for_a_running_cluster() {
+  mkdir .cluster
+  built_program "$BOX/built/debug/cluster"
+  spy cargo "cp -R \"\$BOX/built\" \"\$CARGO_TARGET_DIR\""
+  succeeds make down
+  called --offline
+  says "ran cluster down"
+}
+
+test_make_test_fails_when_cargo_test_does() {
+  ready_machine
+  script scripts/tests/run 'echo ran the script tests'
+  spy cargo "[ \$1 != test ]"
+  fails make test
+  says "ran the script tests"
+  called "cargo test --locked --workspace"
+}
+
+test_make_test_unit_needs_no_cluster_programs() {
+  rust_and_compiler
+  system_openssl "$BOX/path"
+  succeeds make test-unit
+  called "cargo test --locked --workspace --exclude e2e"
+}
+
+test_make_bench_passes_options_and_refuses_macos() {
+  ready_machine
+  built_program target/release/bench
+  succeeds make bench "BENCH_ARGS=--count 10"
+  called --release
+  says "ran bench --count 10"
+  machine Darwin arm64
+  fails make bench
+  says "only on Linux"
+}
+
+test_make_conformance_checks_its_folder() {
+  ready_machine
+  built_program target/debug/conformance
+  fails make conformance
+  says "make conformance UPSTREAM=DIR"
+  fails make conformance "UPSTREAM=their files"
+  says "UPSTREAM=their files is not a folder"
+  mkdir "their files"
+  succeeds make conformance "UPSTREAM=their files"
+  says "ran conformance their files"
+}
