@@ -1,1 +1,6 @@
-//! Wire types and names of the APIs that kubetrust serves.
+//! Wire types and names of the APIs that kubetrust serves, with a module for each API group.
+//!
+//! Doc comments on fields become `kubectl explain` text, so they are written for users.
+
+pub mod duration;
+pub mod kubeca;

@@ -1,0 +1,158 @@
+//! The ClusterIssuer kind.
+
+use k8s_openapi::apimachinery::pkg::apis::meta::v1::{Condition, LabelSelector, Time};
+use kube::{CustomResource, KubeSchema};
+use schemars::JsonSchema;
+use serde::{Deserialize, Serialize};
+
+use super::rules::{DNS_SUBDOMAIN, duration_of_at_least};
+
+const EXPOSES_ITS_DEFAULT: &str = "!has(self.defaultProfile) || size(self.defaultProfile) == 0 \
+    || !has(self.profiles) || size(self.profiles) == 0 || self.defaultProfile in self.profiles";
+
+/// Which CA is offered, with which profiles, to whom.
+#[derive(CustomResource, KubeSchema, Clone, Debug, Default, PartialEq, Deserialize, Serialize)]
+#[kube(
+    group = "kubeca.effectivesecurity",
+    version = "v1alpha1",
+    kind = "ClusterIssuer",
+    doc = "Offers one of the controller's CAs to Certificates, under naming rules.",
+    status = "ClusterIssuerStatus",
+    shortname = "cissuer",
+    category = "kubetrust",
+    printcolumn(
+        name = "Ready",
+        type_ = "string",
+        json_path = ".status.conditions[?(@.type==\"Ready\")].status"
+    ),
+    printcolumn(name = "Label", type_ = "string", json_path = ".spec.issuerLabel"),
+    printcolumn(name = "CA Not After", type_ = "string", json_path = ".status.caNotAfter"),
+    printcolumn(name = "Age", type_ = "date", json_path = ".metadata.creationTimestamp")
+)]
+#[x_kube(validation = Rule::new(EXPOSES_ITS_DEFAULT).field_path(".defaultProfile").message("must be one of profiles"))]
+#[serde(rename_all = "camelCase")]
+pub struct ClusterIssuerSpec {
+    /// The label of an issuer in the controller's ca-config, or `kubeca.svc` for the embedded CA.
+    #[schemars(length(min = 1, max = 253))]
+    #[x_kube(validation = Rule::new("self == oldSelf").message("cannot be changed; create another ClusterIssuer"))]
+    pub issuer_label: String,
+
+    /// The profiles that Certificates may ask for. Empty offers all that the CA serves.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    #[schemars(length(max = 256), inner(length(max = 253)))]
+    pub profiles: Vec<String>,
+
+    /// The profile of Certificates that name none.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    #[schemars(length(max = 253))]
+    pub default_profile: Option<String>,
+
+    /// The SPIFFE trust domain that this issuer speaks for.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub spiffe: Option<Spiffe>,
+
+    /// Who may ask for which names. Without a policy, any namespace may ask for any name but another
+    /// namespace's SPIFFE ID.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub policy: Option<Policy>,
+
+    /// Publishes the root certificate to each namespace that holds one of this issuer's Certificates.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub ca_bundle: Option<CaBundle>,
+}
+
+/// SPIFFE settings.
+#[derive(JsonSchema, Clone, Debug, Default, PartialEq, Deserialize, Serialize)]
+#[serde(rename_all = "camelCase")]
+pub struct Spiffe {
+    /// A lower-case DNS name, such as `cluster.local`.
+    #[schemars(length(max = 253), regex(pattern = DNS_SUBDOMAIN))]
+    pub trust_domain: String,
+}
+
+/// Naming rules. Expressions are RE2 and match anywhere in a name unless anchored with `^` and `$`.
+/// They may hold `${NAMESPACE}`, `${NAME}` and `${CLUSTER_DOMAIN}`.
+#[derive(KubeSchema, Clone, Debug, Default, PartialEq, Deserialize, Serialize)]
+#[serde(rename_all = "camelCase")]
+pub struct Policy {
+    /// The namespaces that may use the issuer. Absent selects all.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub namespace_selector: Option<LabelSelector>,
+
+    /// Longer lifetimes are shortened to this.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    #[schemars(length(max = 64))]
+    #[x_kube(validation = duration_of_at_least("1m"))]
+    pub max_duration: Option<String>,
+
+    /// Each DNS name, and the common name, must match one of these. Absent allows all, `[]` none.
+    #[serde(rename = "allowedDNSNames", skip_serializing_if = "Option::is_none")]
+    pub allowed_dns_names: Option<Vec<String>>,
+
+    /// Each URI must match one of these. Absent allows all but another namespace's SPIFFE ID, `[]` none.
+    #[serde(rename = "allowedURIs", skip_serializing_if = "Option::is_none")]
+    pub allowed_uris: Option<Vec<String>>,
+
+    /// Each email address must match one of these. Absent allows all, `[]` none.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub allowed_email_addresses: Option<Vec<String>>,
+
+    /// Whether certificates may hold IP addresses.
+    #[serde(default, rename = "allowIPAddresses", skip_serializing_if = "std::ops::Not::not")]
+    pub allow_ip_addresses: bool,
+}
+
+/// Where the root certificate is published.
+#[derive(JsonSchema, Clone, Debug, Default, PartialEq, Deserialize, Serialize)]
+#[serde(rename_all = "camelCase")]
+pub struct CaBundle {
+    /// The ConfigMap whose key `ca.crt` holds the root.
+    #[schemars(length(max = 253), regex(pattern = DNS_SUBDOMAIN))]
+    pub config_map_name: String,
+}
+
+// Unset fields serialise as null, so that the whole status is a merge patch that also clears them.
+/// The CA behind the issuer.
+#[derive(KubeSchema, Clone, Debug, Default, PartialEq, Deserialize, Serialize)]
+#[serde(rename_all = "camelCase")]
+pub struct ClusterIssuerStatus {
+    /// `Ready` says whether the issuer can sign.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    #[x_kube(merge_strategy = ListMerge::Map(vec!["type".into()]))]
+    pub conditions: Vec<Condition>,
+
+    /// The signing CA's subject key identifier.
+    #[serde(rename = "issuerKeyID")]
+    pub issuer_key_id: Option<String>,
+
+    /// The signing CA and any further intermediates, as PEM.
+    pub ca_certificate: Option<String>,
+
+    /// The root that clients should trust, as PEM.
+    pub root_certificate: Option<String>,
+
+    /// The earliest end of any certificate in the chain.
+    pub ca_not_after: Option<Time>,
+
+    /// The profiles on offer, by name.
+    pub profiles: Option<Vec<ProfileStatus>>,
+}
+
+/// A profile on offer.
+#[derive(JsonSchema, Clone, Debug, Default, PartialEq, Deserialize, Serialize)]
+pub struct ProfileStatus {
+    /// What a Certificate puts in `spec.profile`.
+    pub name: String,
+
+    /// The longest lifetime.
+    #[serde(default, skip_serializing_if = "String::is_empty")]
+    pub expiry: String,
+
+    /// How far in the past certificates start, to allow for slow clocks.
+    #[serde(default, skip_serializing_if = "String::is_empty")]
+    pub backdate: String,
+
+    /// What certificates may be used for.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub usages: Vec<String>,
+}

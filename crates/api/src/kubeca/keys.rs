@@ -1,0 +1,35 @@
+//! Label and annotation keys.
+
+/// What kubeca's keys start with.
+pub const PREFIX: &str = "kubeca.effectivesecurity/";
+
+/// Label, `"true"` on the Secrets and ConfigMaps that the controller keeps.
+pub const MANAGED: &str = "kubeca.effectivesecurity/managed";
+/// Label, set to `"true"` by a user to hand an existing Secret to a Certificate.
+pub const ADOPT: &str = "kubeca.effectivesecurity/adopt";
+
+/// On a Certificate, each change renews once. On its Secret, the value that was served.
+pub const RENEW_REQUESTED: &str = "kubeca.effectivesecurity/renew-requested";
+/// `namespace/name` of a Secret's Certificate.
+pub const CERTIFICATE: &str = "kubeca.effectivesecurity/certificate";
+/// The ClusterIssuer behind a Secret or a bundle ConfigMap.
+pub const ISSUER: &str = "kubeca.effectivesecurity/issuer";
+/// The profile that the stored certificate was issued under.
+pub const PROFILE: &str = "kubeca.effectivesecurity/profile";
+/// The stored certificate's serial number.
+pub const SERIAL: &str = "kubeca.effectivesecurity/serial";
+/// When the stored certificate starts.
+pub const NOT_BEFORE: &str = "kubeca.effectivesecurity/not-before";
+/// When the stored certificate ends.
+pub const NOT_AFTER: &str = "kubeca.effectivesecurity/not-after";
+/// When the stored certificate was signed.
+pub const ISSUED_AT: &str = "kubeca.effectivesecurity/issued-at";
+/// The lifetime granted, before it was clipped to the CA's.
+pub const DURATION: &str = "kubeca.effectivesecurity/duration";
+/// How many certificates the Certificate has had.
+pub const REVISION: &str = "kubeca.effectivesecurity/revision";
+
+/// The labels on a Secret that came from `secretTemplate`, as a comma-separated list of keys.
+pub const TEMPLATE_LABELS: &str = "kubetrust.io/template-labels";
+/// The annotations on a Secret that came from `secretTemplate`, as a comma-separated list of keys.
+pub const TEMPLATE_ANNOTATIONS: &str = "kubetrust.io/template-annotations";
