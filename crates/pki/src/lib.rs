@@ -1,1 +1,32 @@
-//! Keys, names, certificates and chains, on OpenSSL.
+//! Keys, names, certificates and chains. No Kubernetes, no async runtime and no clock.
+//!
+//! OpenSSL does all the cryptography. Certificates are assembled here and read with `x509-parser`: a
+//! key in an HSM or KMS signs only a digest, and OpenSSL 3.0 takes longer to parse a certificate than
+//! to sign one.
+
+mod certificate;
+mod chain;
+mod error;
+mod key;
+mod names;
+mod pem;
+mod template;
+mod usages;
+
+pub use certificate::Certificate;
+pub use chain::Chain;
+pub use error::Error;
+pub use key::{Digest, KeyKind, PrivateKey, PublicKey};
+pub use names::{Name, NameError, Names};
+pub use template::{Links, Role, Template, Unsigned};
+pub use usages::Usages;
+
+/// The SHA-256 hash of `bytes`.
+pub fn sha256(bytes: &[u8]) -> [u8; 32] {
+    let mut hasher = openssl::sha::Sha256::new();
+    hasher.update(bytes);
+    hasher.finish()
+}
+
+#[cfg(test)]
+mod tests;

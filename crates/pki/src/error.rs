@@ -1,0 +1,44 @@
+//! What can go wrong. No message holds key material.
+
+/// A key, certificate or chain that cannot be used.
+#[derive(Debug, thiserror::Error)]
+pub enum Error {
+    /// The text between the markers is not base64, or a marker is missing.
+    #[error("a PEM block is damaged or cut short")]
+    DamagedPem,
+    /// There is no block of the kind named.
+    #[error("no PEM block holds a {0}")]
+    NoPemBlock(&'static str),
+    /// The key needs a password.
+    #[error("the key is encrypted PEM; decrypt it with `openssl pkey`")]
+    EncryptedKey,
+    /// It would be a guess which one is meant.
+    #[error("there is more than one private key")]
+    SeveralKeys,
+    /// The DER is not a consistent key.
+    #[error("the private key is damaged")]
+    DamagedKey,
+    /// Another algorithm, curve or a weak size.
+    #[error("the key must be ECDSA on P-256, P-384 or P-521, or RSA of 2048 to 16384 bits")]
+    UnsupportedKey,
+    /// The DER is not a certificate.
+    #[error("a certificate is damaged: {0}")]
+    DamagedCertificate(String),
+    /// A certificate in the chain may not do what its place requires.
+    #[error("certificate \"{subject}\" {problem}")]
+    BadChain {
+        /// Its subject.
+        subject: String,
+        /// What is wrong with it.
+        problem: String,
+    },
+    /// Clients would reject the certificate that was just signed.
+    #[error("the CA's chain does not permit this certificate: {0}")]
+    NotPermitted(String),
+    /// The signer returned something that its certificate does not verify.
+    #[error("the signature does not verify against the CA's certificate")]
+    BadSignature,
+    /// OpenSSL failed on valid input.
+    #[error("OpenSSL failed")]
+    OpenSsl(#[from] openssl::error::ErrorStack),
+}

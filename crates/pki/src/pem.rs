@@ -1,0 +1,19 @@
+//! PEM as people save it: with text around the blocks, and any line ending.
+
+use ::pem::{EncodeConfig, LineEnding, Pem};
+
+use crate::Error;
+
+pub(crate) fn decode(text: &[u8]) -> Result<Vec<Pem>, Error> {
+    let blocks = ::pem::parse_many(text).map_err(|_| Error::DamagedPem)?;
+    // The parser stops quietly at a block without an end, which would shorten a chain.
+    let marker = b"-----BEGIN ";
+    if text.windows(marker.len()).filter(|window| window == marker).count() != blocks.len() {
+        return Err(Error::DamagedPem);
+    }
+    Ok(blocks)
+}
+
+pub(crate) fn encode(tag: &str, der: &[u8]) -> String {
+    ::pem::encode_config(&Pem::new(tag, der), EncodeConfig::new().set_line_ending(LineEnding::LF))
+}
