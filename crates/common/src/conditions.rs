@@ -1,0 +1,74 @@
+//! Standard status conditions.
+
+use jiff::Timestamp;
+use k8s_openapi::apimachinery::pkg::apis::meta::v1::{Condition, Time};
+
+/// Far below the API's 32 kB, and as much as an event can repeat.
+const MAX_MESSAGE_BYTES: usize = 1024;
+
+/// A time as the API stores it, in whole seconds, so that it compares equal when it is read back.
+pub fn api_time(time: Timestamp) -> Time {
+    Time(Timestamp::from_second(time.as_second()).unwrap_or(time))
+}
+
+/// The condition of the given type.
+pub fn find<'a>(conditions: &'a [Condition], kind: &str) -> Option<&'a Condition> {
+    conditions.iter().find(|condition| condition.type_ == kind)
+}
+
+/// Whether the condition of the given type is there and true.
+pub fn is_true(conditions: &[Condition], kind: &str) -> bool {
+    find(conditions, kind).is_some_and(|condition| condition.status == "True")
+}
+
+/// Sets conditions during one pass over an object.
+pub struct Writer<'a> {
+    /// The object's conditions.
+    pub conditions: &'a mut Vec<Condition>,
+    /// The generation that was judged.
+    pub generation: i64,
+    /// The time of any transition.
+    pub now: Timestamp,
+}
+
+impl Writer<'_> {
+    /// Sets one condition. Its transition time moves only if its truth does.
+    pub fn set(&mut self, kind: &str, holds: bool, reason: &str, message: &str) {
+        let mut new = Condition {
+            type_: kind.to_owned(),
+            status: if holds { "True" } else { "False" }.to_owned(),
+            reason: reason.to_owned(),
+            message: crate::shorten(message.to_owned(), MAX_MESSAGE_BYTES),
+            observed_generation: Some(self.generation),
+            last_transition_time: api_time(self.now),
+        };
+        match self.conditions.iter_mut().find(|old| old.type_ == kind) {
+            Some(old) => {
+                if old.status == new.status {
+                    new.last_transition_time = old.last_transition_time.clone();
+                }
+                *old = new;
+            }
+            None => self.conditions.push(new),
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_transition_time_follows_the_truth_alone() {
+        let mut conditions = Vec::new();
+        for (millisecond, holds, reason, since) in
+            [(1500, false, "A", 1), (2500, false, "B", 1), (3500, true, "C", 3)]
+        {
+            let now = Timestamp::from_millisecond(millisecond).unwrap();
+            Writer { conditions: &mut conditions, generation: 7, now }.set("Ready", holds, reason, "");
+            let [ready] = &conditions[..] else { panic!("{conditions:?}") };
+            assert_eq!(ready.last_transition_time.0, Timestamp::from_second(since).unwrap());
+            assert_eq!((ready.reason.as_str(), is_true(&conditions, "Ready")), (reason, holds));
+        }
+    }
+}

@@ -1,0 +1,83 @@
+//! Failed requests, worded for the people who read conditions and logs.
+
+use std::error::Error;
+use std::fmt::Display;
+
+/// An admission webhook can answer with anything.
+const MAX_CAUSE_BYTES: usize = 700;
+
+/// A request to the API server that failed, and may pass on another try.
+#[derive(Debug, thiserror::Error)]
+#[error("cannot {action}: {cause}")]
+pub struct ApiError {
+    action: String,
+    cause: String,
+    code: Option<u16>,
+}
+
+impl ApiError {
+    /// Whether the object already exists, or has changed since it was read.
+    pub fn is_conflict(&self) -> bool {
+        self.code == Some(409)
+    }
+
+    /// Whether the object or its kind does not exist.
+    pub fn is_not_found(&self) -> bool {
+        self.code == Some(404)
+    }
+}
+
+/// Says what a request was for.
+pub trait Attempt<T> {
+    /// Words a failure as "cannot `verb` `object`".
+    fn attempt(self, verb: &str, object: impl Display) -> Result<T, ApiError>;
+}
+
+impl<T> Attempt<T> for kube::Result<T> {
+    fn attempt(self, verb: &str, object: impl Display) -> Result<T, ApiError> {
+        self.map_err(|error| ApiError {
+            action: format!("{verb} {object}"),
+            cause: cause(&error),
+            code: if let kube::Error::Api(status) = &error { Some(status.code) } else { None },
+        })
+    }
+}
+
+/// The innermost cause. kube's own text repeats each layer, and dumps a whole `Status`.
+pub(crate) fn cause(error: &(dyn Error + 'static)) -> String {
+    let mut error = error;
+    let text = loop {
+        match (error.downcast_ref(), error.source()) {
+            (Some(kube::Error::Api(status)), _) => {
+                break format!("{} (HTTP {})", status.message, status.code);
+            }
+            // serde quotes the value that it could not read, which may be Secret data.
+            (Some(kube::Error::SerdeError(_)), _) => break "the reply is not the expected JSON".to_owned(),
+            (_, Some(source)) => error = source,
+            (_, None) => break error.to_string(),
+        }
+    };
+    crate::shorten(text, MAX_CAUSE_BYTES)
+}
+
+#[cfg(test)]
+mod tests {
+    use kube::core::Status;
+
+    use super::*;
+
+    #[test]
+    fn a_failure_names_the_action_and_the_servers_words() {
+        let status = Status::failure("it has been modified", "Conflict").with_code(409).boxed();
+        let error = Err::<(), _>(kube::Error::Api(status)).attempt("write Secret", "shop/web").unwrap_err();
+        assert_eq!(error.to_string(), "cannot write Secret shop/web: it has been modified (HTTP 409)");
+        assert!(error.is_conflict() && !error.is_not_found());
+    }
+
+    #[test]
+    fn an_unreadable_reply_is_not_quoted() {
+        let error = serde_json::from_str::<u8>("\"c2VjcmV0\"").unwrap_err();
+        assert!(error.to_string().contains("c2VjcmV0"));
+        assert!(!cause(&kube::Error::SerdeError(error)).contains("c2VjcmV0"));
+    }
+}

@@ -1,0 +1,58 @@
+//! Finds objects by what they refer to.
+
+use std::collections::BTreeSet;
+use std::sync::Mutex;
+
+use crate::{Key, lock};
+
+/// Which objects refer to each target.
+#[derive(Default)]
+pub struct Index(Mutex<BTreeSet<(Key, Key)>>);
+
+impl Index {
+    /// Records that `object` referred to `old` and now refers to `new`.
+    pub fn update(&self, object: &Key, old: &[Key], new: &[Key]) {
+        if old == new {
+            return;
+        }
+        let mut pairs = lock(&self.0);
+        for target in old {
+            pairs.remove(&(target.clone(), object.clone()));
+        }
+        pairs.extend(new.iter().map(|target| (target.clone(), object.clone())));
+    }
+
+    /// The objects that refer to `target`, in order.
+    pub fn get(&self, target: &Key) -> Vec<Key> {
+        let pairs = lock(&self.0);
+        let from_target = pairs.range((target.clone(), Key::global(""))..);
+        from_target.take_while(|(found, _)| found == target).map(|(_, object)| object.clone()).collect()
+    }
+
+    /// Whether any object in `namespace` refers to `target`.
+    pub fn any_in(&self, target: &Key, namespace: &str) -> bool {
+        let pairs = lock(&self.0);
+        let first = pairs.range((target.clone(), Key::new(namespace, ""))..).next();
+        first.is_some_and(|(found, object)| found == target && object.namespace() == namespace)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn follows_references_as_they_move() {
+        let index = Index::default();
+        let (a, b) = ([Key::global("a")], [Key::global("ab")]);
+        let (web, db) = (Key::new("shop", "web"), Key::new("shop-2", "db"));
+        index.update(&web, &[], &a);
+        index.update(&db, &[], &a);
+        assert_eq!(index.get(&a[0]), [db.clone(), web.clone()]);
+
+        index.update(&web, &a, &b);
+        assert_eq!((index.get(&a[0]), index.get(&b[0])), (vec![db], vec![web]));
+        assert!(index.any_in(&a[0], "shop-2") && index.any_in(&b[0], "shop"));
+        assert!(!index.any_in(&a[0], "shop") && !index.any_in(&b[0], "sho"));
+    }
+}

@@ -1,0 +1,115 @@
+//! Checks for the kinds and rights that a program needs, so that one message names all that is missing.
+
+use futures::future::try_join_all;
+use k8s_openapi::api::authorization::v1::{
+    ResourceAttributes, SelfSubjectAccessReview, SelfSubjectAccessReviewSpec,
+};
+use kube::api::PostParams;
+use kube::{Api, Client, Resource};
+
+use crate::{ApiError, Attempt};
+
+/// Why a program cannot start work yet.
+#[derive(Debug, thiserror::Error)]
+pub enum Missing {
+    /// The cluster does not serve a kind.
+    #[error("the CRD {name} is not installed; run `{program} crds | kubectl apply --server-side -f -`")]
+    Crd {
+        /// The CRD's name.
+        name: String,
+        /// The program that prints it.
+        program: &'static str,
+    },
+    /// RBAC does not allow something.
+    #[error("this account lacks rights; grant it: {}", .0.join("; "))]
+    Rights(Vec<String>),
+    /// The question could not be asked.
+    #[error(transparent)]
+    Api(#[from] ApiError),
+}
+
+/// Some verbs on one resource.
+pub struct Right {
+    target: ResourceAttributes,
+    verbs: &'static [&'static str],
+}
+
+impl Right {
+    /// The right to use `verbs` on every `K` in the cluster.
+    pub fn to<K: Resource<DynamicType = ()>>(verbs: &'static [&'static str]) -> Self {
+        let (group, resource) = (Some(K::group(&()).into_owned()), Some(K::plural(&()).into_owned()));
+        Self { target: ResourceAttributes { group, resource, ..ResourceAttributes::default() }, verbs }
+    }
+
+    /// The same on the status subresource.
+    pub fn on_status(mut self) -> Self {
+        self.target.subresource = Some("status".to_owned());
+        self
+    }
+
+    /// The same in one namespace only.
+    pub fn in_namespace(mut self, namespace: &str) -> Self {
+        self.target.namespace = Some(namespace.to_owned());
+        self
+    }
+
+    /// The same on one object only.
+    pub fn named(mut self, name: &str) -> Self {
+        self.target.name = Some(name.to_owned());
+        self
+    }
+
+    /// The part that is not granted, such as `list, watch on secrets`.
+    async fn lacking(&self, api: &Api<SelfSubjectAccessReview>) -> Result<Option<String>, ApiError> {
+        let mut denied = Vec::new();
+        for verb in self.verbs {
+            let resource_attributes =
+                Some(ResourceAttributes { verb: Some((*verb).to_owned()), ..self.target.clone() });
+            let spec = SelfSubjectAccessReviewSpec { resource_attributes, non_resource_attributes: None };
+            let review = SelfSubjectAccessReview { spec, ..SelfSubjectAccessReview::default() };
+            let reply = api
+                .create(&PostParams::default(), &review)
+                .await
+                .attempt("check", "this account's rights")?;
+            if !reply.status.is_some_and(|status| status.allowed) {
+                denied.push(*verb);
+            }
+        }
+        let ResourceAttributes { resource, group, subresource, name, namespace, .. } = &self.target;
+        let parts = [
+            (" on ", resource),
+            (".", group),
+            ("/", subresource),
+            (" named ", name),
+            (" in namespace ", namespace),
+        ];
+        let target: String = parts
+            .into_iter()
+            .filter_map(|(lead, part)| {
+                part.as_ref().filter(|part| !part.is_empty()).map(|part| format!("{lead}{part}"))
+            })
+            .collect();
+        Ok((!denied.is_empty()).then(|| denied.join(", ") + &target))
+    }
+}
+
+/// Checks that the cluster serves the custom kind `K`, whose CRD `program` prints.
+pub async fn crd<K: Resource<DynamicType = ()>>(
+    client: &Client,
+    program: &'static str,
+) -> Result<(), Missing> {
+    let (version, plural) = (K::api_version(&()), K::plural(&()));
+    match client.list_api_group_resources(&version).await.attempt("discover", &version) {
+        Ok(served) if served.resources.iter().any(|resource| resource.name == plural) => Ok(()),
+        Err(error) if !error.is_not_found() => Err(error.into()),
+        _ => Err(Missing::Crd { name: format!("{plural}.{}", K::group(&())), program }),
+    }
+}
+
+/// Checks that the client's account has all of `rights`.
+pub async fn rights(client: &Client, rights: &[Right]) -> Result<(), Missing> {
+    let api = Api::all(client.clone());
+    let lacking = try_join_all(rights.iter().map(|right| right.lacking(&api))).await?;
+    let lacking: Vec<String> = lacking.into_iter().flatten().collect();
+    if lacking.is_empty() { Ok(()) } else { Err(Missing::Rights(lacking)) }
+}

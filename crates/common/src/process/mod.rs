@@ -1,0 +1,115 @@
+//! The shell around every program: flags, logs, the client, probes, metrics and shutdown.
+
+mod client;
+mod flags;
+mod logs;
+mod server;
+
+use std::fmt::Display;
+use std::hash::{BuildHasher, RandomState};
+use std::process::ExitCode;
+use std::sync::{Arc, Mutex};
+use std::time::Duration;
+
+use anyhow::{Context, Result};
+use kube::Client;
+use prometheus_client::registry::Registry;
+use tokio::signal::unix::{SignalKind, signal};
+use tokio_util::sync::CancellationToken;
+use tracing::{info, warn};
+
+pub use self::flags::{Flags, LogFormat, object_name, parse};
+use crate::{Clock, lock};
+
+/// The work is waiting on the API server, so more threads would only add stacks and malloc arenas.
+const WORKER_THREADS: usize = 2;
+const BLOCKING_THREADS: usize = 8;
+const FIRST_PAUSE: Duration = Duration::from_millis(250);
+const LONGEST_PAUSE: Duration = Duration::from_secs(5);
+
+/// Sets up logs and a runtime, and runs `program`. Its error is printed as one line.
+pub fn run(flags: &Flags, program: impl Future<Output = Result<()>>) -> ExitCode {
+    logs::start(flags);
+    let mut builder = tokio::runtime::Builder::new_multi_thread();
+    builder.worker_threads(WORKER_THREADS).max_blocking_threads(BLOCKING_THREADS).enable_all();
+    let outcome = builder.build().context("cannot start threads").and_then(|runtime| {
+        let outcome = runtime.block_on(program);
+        runtime.shutdown_background();
+        outcome
+    });
+    match outcome {
+        Ok(()) => ExitCode::SUCCESS,
+        Err(error) => {
+            eprintln!("error: {}", format!("{error:#}").replace('\n', " "));
+            ExitCode::FAILURE
+        }
+    }
+}
+
+/// A running program's link to its cluster and its operator.
+pub struct Process {
+    /// The program's name.
+    pub name: &'static str,
+    /// The host's name and a random suffix: different for every run.
+    pub identity: String,
+    /// The client. It repeats no request by itself.
+    pub client: Client,
+    /// The namespace for the program's own objects.
+    pub namespace: String,
+    /// The wall clock.
+    pub clock: Clock,
+    /// What `/metrics` serves.
+    pub registry: Arc<Mutex<Registry>>,
+    /// Cancelled by SIGTERM or SIGINT.
+    pub shutdown: CancellationToken,
+    /// Why `/readyz` fails, if it does.
+    obstacle: Arc<Mutex<Option<String>>>,
+}
+
+impl Process {
+    /// Loads the client's settings and starts listening, unready. It sends no request.
+    pub async fn start(name: &'static str, flags: &Flags, clock: Clock) -> Result<Self> {
+        let shutdown = CancellationToken::new();
+        for kind in [SignalKind::terminate(), SignalKind::interrupt()] {
+            let (mut signals, shutdown) = (signal(kind).context("cannot handle signals")?, shutdown.clone());
+            tokio::spawn(async move {
+                signals.recv().await;
+                info!("shutting down");
+                shutdown.cancel();
+            });
+        }
+        let client = client::connect(name, flags.kubeconfig.as_deref()).await?;
+        let namespace = flags.namespace.clone().unwrap_or_else(|| client.default_namespace().to_owned());
+        let host = std::env::var("HOSTNAME").unwrap_or_else(|_| name.to_owned());
+        let identity = format!("{host}_{:016x}", RandomState::new().hash_one(std::process::id()));
+        let (registry, obstacle) = (Arc::default(), Arc::new(Mutex::new(Some("starting".to_owned()))));
+        server::start(flags, &registry, &obstacle).await?;
+        Ok(Self { name, identity, client, namespace, clock, registry, shutdown, obstacle })
+    }
+
+    /// Repeats `step` until it succeeds. Meanwhile the program is unready, and its log and `/readyz` say why.
+    pub async fn insist<T, E: Display, F>(&self, mut step: impl FnMut() -> F) -> T
+    where
+        F: Future<Output = Result<T, E>>,
+    {
+        let mut pause = FIRST_PAUSE;
+        loop {
+            let why = match step().await {
+                Ok(value) => return value,
+                Err(error) => error.to_string(),
+            };
+            if lock(&self.obstacle).replace(why.clone()).as_ref() != Some(&why) {
+                warn!("not ready: {why}");
+            }
+            tokio::time::sleep(pause).await;
+            pause = LONGEST_PAUSE.min(pause * 2);
+        }
+    }
+
+    /// Makes `/readyz` succeed.
+    pub fn set_ready(&self) {
+        if lock(&self.obstacle).take().is_some() {
+            info!("ready");
+        }
+    }
+}

@@ -1,0 +1,67 @@
+//! Serves `/healthz`, `/readyz` and `/metrics`.
+
+use std::io;
+use std::sync::{Arc, Mutex};
+
+use anyhow::{Context, Result};
+use axum::Router;
+use axum::extract::State;
+use axum::http::{StatusCode, header};
+use axum::response::{IntoResponse, Response};
+use axum::routing::get;
+use prometheus_client::encoding::text::encode;
+use prometheus_client::registry::Registry;
+use tokio::net::TcpListener;
+
+use super::Flags;
+use crate::lock;
+
+const OPEN_METRICS: &str = "application/openmetrics-text; version=1.0.0; charset=utf-8";
+
+pub(super) async fn start(
+    flags: &Flags,
+    registry: &Arc<Mutex<Registry>>,
+    obstacle: &Arc<Mutex<Option<String>>>,
+) -> Result<()> {
+    let probes = Router::new().route("/healthz", get(async || "ok\n")).route("/readyz", get(readyz));
+    let metrics = Router::new().route("/metrics", get(metrics));
+    for (flag, address, routes) in [
+        ("--metrics-addr", &flags.metrics_addr, metrics.with_state(registry.clone())),
+        ("--health-probe-addr", &flags.health_probe_addr, probes.with_state(obstacle.clone())),
+    ] {
+        if !matches!(address.as_str(), "0" | "") {
+            let listener =
+                listen(address).await.with_context(|| format!("cannot listen on {flag} {address}"))?;
+            tokio::spawn(axum::serve(listener, routes).into_future());
+        }
+    }
+    Ok(())
+}
+
+/// As in Go, `:PORT` means every address of either family.
+async fn listen(address: &str) -> io::Result<TcpListener> {
+    if !address.starts_with(':') {
+        return TcpListener::bind(address).await;
+    }
+    match TcpListener::bind(format!("[::]{address}")).await {
+        Err(error) if error.kind() != io::ErrorKind::AddrInUse => {
+            TcpListener::bind(format!("0.0.0.0{address}")).await
+        }
+        outcome => outcome,
+    }
+}
+
+async fn readyz(State(obstacle): State<Arc<Mutex<Option<String>>>>) -> (StatusCode, String) {
+    match &*lock(&obstacle) {
+        None => (StatusCode::OK, "ok\n".to_owned()),
+        Some(why) => (StatusCode::SERVICE_UNAVAILABLE, format!("{why}\n")),
+    }
+}
+
+async fn metrics(State(registry): State<Arc<Mutex<Registry>>>) -> Response {
+    let mut text = String::new();
+    match encode(&mut text, &lock(&registry)) {
+        Ok(()) => ([(header::CONTENT_TYPE, OPEN_METRICS)], text).into_response(),
+        Err(_) => StatusCode::INTERNAL_SERVER_ERROR.into_response(),
+    }
+}

@@ -1,0 +1,205 @@
+//! Runs a reconciler over keys: never twice at once for one key, with bounded concurrency, a deadline,
+//! backoff for each key and wake-ups by the wall clock. kube's scheduler merges and delays the requests.
+
+use std::collections::{HashMap, HashSet};
+use std::fmt::Display;
+use std::panic::AssertUnwindSafe;
+use std::pin::pin;
+use std::time::Duration;
+
+use futures::{FutureExt, StreamExt, stream};
+use jiff::Timestamp;
+use kube::runtime::scheduler::{ScheduleRequest, scheduler};
+use prometheus_client::metrics::counter::Counter;
+use prometheus_client::metrics::family::Family;
+use prometheus_client::metrics::histogram::{Histogram, exponential_buckets};
+use prometheus_client::registry::Registry;
+use tokio::sync::mpsc;
+use tokio::task::JoinSet;
+use tokio::time::{Instant, sleep, timeout};
+use tokio_util::sync::CancellationToken;
+use tracing::warn;
+
+use crate::{Clock, Key};
+
+const FIRST_BACKOFF: Duration = Duration::from_millis(250);
+const LONGEST_BACKOFF: Duration = Duration::from_secs(300);
+/// Several requests that each use up their own timeout.
+const DEADLINE: Duration = Duration::from_secs(120);
+/// Timers stand still while a host sleeps, so the wall clock is consulted at least this often.
+const CLOCK_CHECK: Duration = Duration::from_secs(10);
+
+/// When a key should be looked at again, unless something wakes it sooner.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Next {
+    /// Only when woken.
+    OnChange,
+    /// After this long.
+    After(Duration),
+    /// When the wall clock reaches this time.
+    At(Timestamp),
+}
+
+/// The waking end of a queue.
+#[derive(Clone)]
+pub struct Queue(mpsc::UnboundedSender<ScheduleRequest<Key>>);
+
+impl Queue {
+    /// Has `key` reconciled as soon as possible, and again if a pass over it is under way.
+    pub fn wake(&self, key: Key) {
+        self.wake_after(key, Duration::ZERO);
+    }
+
+    fn wake_after(&self, key: Key, delay: Duration) {
+        // Nobody listens once the worker has stopped.
+        let _ = self.0.send(ScheduleRequest { message: key, run_at: Instant::now() + delay });
+    }
+}
+
+/// The working end of a queue.
+pub struct Worker {
+    name: &'static str,
+    queue: Queue,
+    requests: mpsc::UnboundedReceiver<ScheduleRequest<Key>>,
+    clock: Clock,
+    metrics: Metrics,
+}
+
+/// Makes a queue. `name` stands for it in logs and metrics.
+pub fn new(name: &'static str, clock: Clock, metrics: Metrics) -> (Queue, Worker) {
+    let (sender, requests) = mpsc::unbounded_channel();
+    let queue = Queue(sender);
+    (queue.clone(), Worker { name, queue, requests, clock, metrics })
+}
+
+impl Worker {
+    /// Reconciles until `stop`, then waits for the passes under way. Dropping it aborts them.
+    pub async fn run<F, E>(self, concurrency: usize, stop: &CancellationToken, reconcile: impl Fn(Key) -> F)
+    where
+        F: Future<Output = Result<Next, E>> + Send + 'static,
+        E: Display + 'static,
+    {
+        let Self { name, queue, mut requests, clock, metrics } = self;
+        let mut due = pin!(scheduler(stream::poll_fn(move |context| requests.poll_recv(context))));
+        let mut passes = JoinSet::new();
+        let mut running = HashSet::new();
+        let mut failures = HashMap::<Key, u32>::new();
+        let mut alarms = Alarms::default();
+        loop {
+            let now = clock.now();
+            alarms.take_due(now).into_iter().for_each(|key| queue.wake(key));
+            let mut startable = due.as_mut().hold_unless(|key| !running.contains(key));
+            tokio::select! {
+                biased;
+                () = stop.cancelled() => break,
+                Some(Ok((key, outcome, took))) = passes.join_next() => {
+                    running.remove(&key);
+                    metrics.record(name, &outcome, took);
+                    alarms.clear(&key);
+                    let failed = failures.remove(&key).unwrap_or(0);
+                    match outcome {
+                        Ok(Next::OnChange) => {}
+                        Ok(Next::After(delay)) => queue.wake_after(key, delay),
+                        Ok(Next::At(time)) => alarms.set(key, time),
+                        Err(error) => {
+                            let delay = backoff(failed);
+                            warn!(controller = name, object = %key, retry_in = ?delay, "{error}");
+                            failures.insert(key.clone(), failed.saturating_add(1));
+                            queue.wake_after(key, delay);
+                        }
+                    }
+                }
+                Some(key) = startable.next(), if passes.len() < concurrency => {
+                    running.insert(key.clone());
+                    passes.spawn(pass(key.clone(), reconcile(key)));
+                }
+                () = sleep(alarms.patience(now)) => {}
+            }
+        }
+        while passes.join_next().await.is_some() {}
+    }
+}
+
+async fn pass<E: Display>(
+    key: Key,
+    work: impl Future<Output = Result<Next, E>>,
+) -> (Key, Result<Next, String>, Duration) {
+    let start = Instant::now();
+    let outcome = match timeout(DEADLINE, AssertUnwindSafe(work).catch_unwind()).await {
+        Ok(Ok(outcome)) => outcome.map_err(|error| error.to_string()),
+        Ok(Err(_)) => Err("the reconciler panicked".to_owned()),
+        Err(_) => Err(format!("gave up after {DEADLINE:?}")),
+    };
+    (key, outcome, start.elapsed())
+}
+
+fn backoff(earlier_failures: u32) -> Duration {
+    FIRST_BACKOFF.saturating_mul(2u32.saturating_pow(earlier_failures)).min(LONGEST_BACKOFF)
+}
+
+/// At most one wall-clock wake-up for each key.
+#[derive(Default)]
+struct Alarms {
+    times: HashMap<Key, Timestamp>,
+    /// No alarm is earlier than this.
+    earliest: Option<Timestamp>,
+}
+
+impl Alarms {
+    fn set(&mut self, key: Key, time: Timestamp) {
+        self.earliest = Some(self.earliest.map_or(time, |earliest| earliest.min(time)));
+        self.times.insert(key, time);
+    }
+
+    fn clear(&mut self, key: &Key) {
+        self.times.remove(key);
+    }
+
+    fn take_due(&mut self, now: Timestamp) -> Vec<Key> {
+        if self.earliest.is_none_or(|earliest| earliest > now) {
+            return Vec::new();
+        }
+        let due = self.times.extract_if(|_, time| *time <= now).map(|(key, _)| key).collect();
+        self.earliest = self.times.values().min().copied();
+        due
+    }
+
+    fn patience(&self, now: Timestamp) -> Duration {
+        self.earliest.map_or(CLOCK_CHECK, |time| time.duration_since(now).unsigned_abs().min(CLOCK_CHECK))
+    }
+}
+
+type Labels<const N: usize> = [(&'static str, &'static str); N];
+
+/// Counts and times the passes of all of a program's queues.
+#[derive(Clone)]
+pub struct Metrics {
+    passes: Family<Labels<2>, Counter>,
+    seconds: Family<Labels<1>, Histogram, fn() -> Histogram>,
+}
+
+impl Metrics {
+    /// Registers `kubetrust_reconcile_total` and `kubetrust_reconcile_duration_seconds`.
+    pub fn register(registry: &mut Registry) -> Self {
+        let metrics = Self {
+            passes: Family::default(),
+            seconds: Family::new_with_constructor(|| Histogram::new(exponential_buckets(0.001, 4.0, 9))),
+        };
+        registry.register("kubetrust_reconcile", "Passes over one object", metrics.passes.clone());
+        registry.register(
+            "kubetrust_reconcile_duration_seconds",
+            "Time a pass took",
+            metrics.seconds.clone(),
+        );
+        metrics
+    }
+
+    fn record(&self, name: &'static str, outcome: &Result<Next, String>, took: Duration) {
+        let result = if outcome.is_ok() { "success" } else { "error" };
+        self.passes.get_or_create(&[("controller", name), ("result", result)]).inc();
+        self.seconds.get_or_create(&[("controller", name)]).observe(took.as_secs_f64());
+    }
+}
+
+#[cfg(test)]
+mod tests;

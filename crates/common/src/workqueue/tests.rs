@@ -1,0 +1,119 @@
+use std::sync::atomic::{AtomicI64, Ordering};
+use std::sync::{Arc, Mutex};
+
+use super::*;
+use crate::lock;
+
+/// A worker on paused time, which logs each pass as `key@milliseconds`.
+struct Rig {
+    queue: Queue,
+    log: Arc<Mutex<Vec<String>>>,
+    /// Seconds that the wall clock is ahead of the timers.
+    slept: Arc<AtomicI64>,
+    stop: CancellationToken,
+    worker: tokio::task::JoinHandle<()>,
+}
+
+impl Rig {
+    /// `reconcile` gets the number of passes so far.
+    fn start<F>(concurrency: usize, reconcile: impl Fn(usize) -> F + Send + Sync + 'static) -> Self
+    where
+        F: Future<Output = Result<Next, &'static str>> + Send + 'static,
+    {
+        let (start, slept) = (Instant::now(), Arc::new(AtomicI64::new(0)));
+        let ahead = slept.clone();
+        let clock = Clock::from_fn(move || second(ahead.load(Ordering::Relaxed)) + start.elapsed());
+        let (queue, worker) = new("test", clock, Metrics::register(&mut Registry::default()));
+        let (log, stop) = (Arc::new(Mutex::new(Vec::new())), CancellationToken::new());
+        let (sink, stopped) = (log.clone(), stop.clone());
+        let logged = move |key| {
+            let mut log = lock(&sink);
+            log.push(format!("{key}@{}", start.elapsed().as_millis()));
+            reconcile(log.len() - 1)
+        };
+        let worker = tokio::spawn(async move { worker.run(concurrency, &stopped, logged).await });
+        Self { queue, log, slept, stop, worker }
+    }
+
+    async fn wake(&self, key: &str, then_wait_ms: u64) -> String {
+        self.queue.wake(Key::global(key));
+        self.wait(then_wait_ms).await
+    }
+
+    async fn wait(&self, ms: u64) -> String {
+        sleep(Duration::from_millis(ms)).await;
+        lock(&self.log).join(" ")
+    }
+}
+
+fn second(second: i64) -> Timestamp {
+    Timestamp::from_second(second).unwrap()
+}
+
+async fn slow(_: usize) -> Result<Next, &'static str> {
+    sleep(Duration::from_secs(1)).await;
+    Ok(Next::OnChange)
+}
+
+#[tokio::test(start_paused = true)]
+async fn wakes_during_a_pass_merge_into_one_more() {
+    let rig = Rig::start(4, slow);
+    for _ in 0..3 {
+        rig.wake("a", 10).await;
+    }
+    assert_eq!(rig.wait(9000).await, "a@0 a@1000");
+}
+
+#[tokio::test(start_paused = true)]
+async fn concurrency_is_bounded() {
+    let rig = Rig::start(2, slow);
+    rig.wake("a", 10).await;
+    rig.wake("b", 10).await;
+    assert_eq!(rig.wake("c", 9000).await, "a@0 b@10 c@1000");
+}
+
+#[tokio::test(start_paused = true)]
+async fn backoff_doubles_until_a_success() {
+    let rig = Rig::start(1, |n| async move { if n == 3 || n == 5 { Ok(Next::OnChange) } else { Err("no") } });
+    rig.wake("a", 5000).await;
+    assert_eq!(rig.wake("a", 5000).await, "a@0 a@250 a@750 a@1750 a@5000 a@5250");
+    assert_eq!(backoff(u32::MAX), LONGEST_BACKOFF);
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_panic_or_a_hang_is_one_failure() {
+    let rig = Rig::start(1, |n| async move {
+        match n {
+            0 => panic!("on purpose"),
+            1 => std::future::pending().await,
+            _ => Ok(Next::OnChange),
+        }
+    });
+    assert_eq!(rig.wake("a", 500_000).await, "a@0 a@250 a@120750");
+}
+
+#[tokio::test(start_paused = true)]
+async fn the_latest_alarm_rings_on_time() {
+    let rig =
+        Rig::start(1, |n| async move { Ok([Next::At(second(5)), Next::At(second(33)), Next::OnChange][n]) });
+    rig.wake("a", 1000).await;
+    assert_eq!(rig.wake("a", 90_000).await, "a@0 a@1000 a@33000");
+}
+
+#[tokio::test(start_paused = true)]
+async fn an_alarm_that_passed_while_the_host_slept_rings_soon_after() {
+    let rig = Rig::start(1, |n| async move { Ok([Next::At(second(86_400)), Next::OnChange][n]) });
+    rig.wake("a", 1000).await;
+    rig.slept.store(90_000, Ordering::Relaxed);
+    assert_eq!(rig.wait(30_000).await, "a@0 a@10000");
+}
+
+#[tokio::test(start_paused = true)]
+async fn stopping_finishes_the_pass_under_way_and_starts_no_other() {
+    let (rig, start) = (Rig::start(1, slow), Instant::now());
+    rig.wake("a", 10).await;
+    rig.wake("b", 10).await;
+    rig.stop.cancel();
+    rig.worker.await.unwrap();
+    assert_eq!((start.elapsed().as_millis(), lock(&rig.log).join(" ")), (1000, "a@0".to_owned()));
+}
