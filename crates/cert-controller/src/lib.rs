@@ -1,1 +1,57 @@
-//! A private CA that issues and renews certificates in Kubernetes.
+//! A private CA for a cluster, with the API of the kubeca operator.
+//!
+//! It watches Certificates, ClusterIssuers, Namespaces, Services, and the Secrets and ConfigMaps that
+//! carry its label. It writes those Secrets and ConfigMaps, the status of its two kinds, and events.
+//!
+//! What must stay true:
+//!
+//! - A Secret changes in one conditional request, so its key and certificate always match.
+//! - The Secret, not the status, records what was issued, so a crash between the two signs nothing twice.
+//! - A refusal or an error never touches the Secret.
+//! - At rest nothing is written but the Lease.
+
+mod ca;
+mod certificate;
+mod cluster;
+mod document;
+mod flags;
+mod issuer;
+mod metrics;
+mod pattern;
+mod program;
+mod resource;
+#[cfg(test)]
+mod testing;
+
+use std::io::Write;
+use std::process::ExitCode;
+
+use api::kubeca::{Certificate, ClusterIssuer};
+use common::{Clock, process};
+use kube::CustomResourceExt;
+
+use crate::flags::{Command, Flags};
+
+const PROGRAM: &str = "cert-controller";
+
+/// Runs the program with the process's command line, on `clock`.
+pub fn main(clock: Clock) -> ExitCode {
+    let flags: Flags = process::parse();
+    process::run(&flags.process(), async {
+        match flags.command {
+            Some(Command::Crds) => print_crds(),
+            None => program::run(&flags, clock).await,
+        }
+    })
+}
+
+fn print_crds() -> anyhow::Result<()> {
+    let mut yaml = String::new();
+    for crd in [Certificate::crd(), ClusterIssuer::crd()] {
+        yaml += &format!("---\n{}", serde_saphyr::to_string(&crd)?);
+    }
+    match std::io::stdout().write_all(yaml.as_bytes()) {
+        Err(error) if error.kind() != std::io::ErrorKind::BrokenPipe => Err(error.into()),
+        _ => Ok(()),
+    }
+}

@@ -1,0 +1,110 @@
+//! A profile: the lifetime, usages and names of one class of certificate.
+
+use jiff::SignedDuration;
+use pki::{Name, Names, Usages};
+use serde::Deserialize;
+
+use crate::pattern::Pattern;
+
+#[derive(Debug)]
+pub(crate) struct Profile {
+    pub(crate) name: String,
+    /// The longest lifetime, counted from the backdated start.
+    pub(crate) expiry: SignedDuration,
+    pub(crate) backdate: SignedDuration,
+    pub(crate) usages: Usages,
+    /// The usages as the configuration spells them.
+    pub(crate) usage_names: Vec<String>,
+    /// `None` allows every kind of name.
+    pub(crate) fields: Option<Fields>,
+    pub(crate) common_name_rule: Option<NameRule>,
+    pub(crate) dns_rule: Option<NameRule>,
+    pub(crate) uri_rule: Option<NameRule>,
+    pub(crate) email_rule: Option<NameRule>,
+}
+
+/// The kinds of name that a profile allows.
+#[derive(Clone, Copy, Debug, Default, Deserialize, PartialEq)]
+#[serde(default, deny_unknown_fields)]
+pub(crate) struct Fields {
+    /// Does not bind a Certificate's common name.
+    pub(crate) subject: bool,
+    pub(crate) dns: bool,
+    pub(crate) ip: bool,
+    pub(crate) uri: bool,
+    pub(crate) email: bool,
+}
+
+/// An expression that one kind of name must match.
+#[derive(Debug)]
+pub(crate) struct NameRule {
+    /// Its key in the ca-config.
+    pub(crate) key: &'static str,
+    pub(crate) expression: String,
+    pub(crate) pattern: Pattern,
+}
+
+impl Profile {
+    /// A profile that allows every name, or the first usage that is unknown.
+    pub(crate) fn new(
+        name: &str,
+        expiry: SignedDuration,
+        backdate: SignedDuration,
+        usage_names: Vec<String>,
+    ) -> Result<Self, String> {
+        Ok(Self {
+            name: name.to_owned(),
+            expiry,
+            backdate,
+            usages: Usages::parse(usage_names.iter().map(String::as_str))?,
+            usage_names,
+            fields: None,
+            common_name_rule: None,
+            dns_rule: None,
+            uri_rule: None,
+            email_rule: None,
+        })
+    }
+
+    /// Checks that the profile allows each name's kind.
+    pub(crate) fn check_kinds(&self, names: &Names) -> Result<(), String> {
+        let Some(fields) = self.fields else { return Ok(()) };
+        names
+            .as_slice()
+            .iter()
+            .try_for_each(|name| match name {
+                Name::Dns(_) if !fields.dns => Err(("DNS names", name)),
+                Name::Uri(_) if !fields.uri => Err(("URIs", name)),
+                Name::Email(_) if !fields.email => Err(("email addresses", name)),
+                Name::Ip(_) if !fields.ip => Err(("IP addresses", name)),
+                _ => Ok(()),
+            })
+            .map_err(|(kind, name)| {
+                format!(
+                    "profile {} allows no {kind}; remove \"{name}\" or set another spec.profile",
+                    self.name
+                )
+            })
+    }
+
+    /// Checks each name against the profile's expression for its kind.
+    pub(crate) fn check_names(&self, common_name: Option<&str>, names: &Names) -> Result<(), String> {
+        let others = names.as_slice().iter().filter_map(|name| match name {
+            Name::Dns(name) => Some((name.as_str(), &self.dns_rule)),
+            Name::Uri(uri) => Some((uri.as_str(), &self.uri_rule)),
+            Name::Email(address) => Some((address.as_str(), &self.email_rule)),
+            Name::Ip(_) => None,
+        });
+        for (name, rule) in common_name.map(|name| (name, &self.common_name_rule)).into_iter().chain(others) {
+            if let Some(NameRule { key, expression, pattern }) = rule
+                && !pattern.matches(name)
+            {
+                return Err(format!(
+                    "profile {} rejects {name:?}; change the name or spec.profile to satisfy its {key}: {expression}",
+                    self.name
+                ));
+            }
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,100 @@
+//! Makes a key and has it signed.
+
+use std::sync::Arc;
+
+use common::ApiError;
+use jiff::{SignedDuration, Timestamp};
+use pki::{Certificate, KeyKind, PrivateKey, Role, Template};
+use tokio::sync::Semaphore;
+
+use super::renewal::{self, Trigger};
+use super::request::Request;
+
+/// An RSA key takes a core for up to seconds.
+const CONCURRENT_RSA_KEYS: usize = 2;
+
+/// A failure that may pass on another try.
+#[derive(Debug, thiserror::Error)]
+pub(crate) enum Error {
+    #[error(transparent)]
+    Api(#[from] ApiError),
+    #[error("cannot sign: {0}")]
+    Sign(#[from] pki::Error),
+    #[error("making a key was interrupted")]
+    Interrupted,
+    #[error("the new certificate does not say what was asked for")]
+    Mismatch,
+}
+
+/// A certificate that is not known to be in its Secret yet.
+pub(super) struct Signed {
+    pub(super) leaf: Certificate,
+    pub(super) key: PrivateKey,
+    pub(super) issued_at: Timestamp,
+    pub(super) trigger: Trigger,
+    lifetime: SignedDuration,
+}
+
+impl Signed {
+    /// Whether a retry can store this one in place of signing again.
+    pub(super) fn still_serves(
+        &self,
+        request: &Request,
+        kept_key: Option<&PrivateKey>,
+        now: Timestamp,
+    ) -> bool {
+        self.lifetime == request.lifetime
+            && kept_key.is_none_or(|key| key.public().is(self.key.public()))
+            && renewal::fits(request, &self.leaf)
+            && request.ca.chain.signed(&self.leaf)
+            && !renewal::is_due(request, &self.leaf, Some(self.issued_at), now)
+    }
+}
+
+pub(super) struct KeyMaker(Arc<Semaphore>);
+
+impl KeyMaker {
+    pub(super) fn new() -> Self {
+        Self(Arc::new(Semaphore::new(CONCURRENT_RSA_KEYS)))
+    }
+
+    pub(super) async fn make(&self, kind: KeyKind) -> Result<PrivateKey, Error> {
+        if !matches!(kind, KeyKind::Rsa(_)) {
+            return Ok(PrivateKey::generate(kind)?);
+        }
+        let permit = self.0.clone().acquire_owned().await.map_err(|_| Error::Interrupted)?;
+        let generate = move || {
+            // The thread runs on even if this pass is given up, and must count until it is done.
+            let _permit = permit;
+            PrivateKey::generate(kind)
+        };
+        Ok(tokio::task::spawn_blocking(generate).await.map_err(|_| Error::Interrupted)??)
+    }
+}
+
+pub(super) async fn sign(
+    request: &Request,
+    key: PrivateKey,
+    trigger: Trigger,
+    now: Timestamp,
+) -> Result<Signed, Error> {
+    let leaf = request.ca.sign(&template(request, now), key.public()).await?;
+    if !renewal::fits(request, &leaf) || !leaf.public_key().is(key.public()) {
+        return Err(Error::Mismatch);
+    }
+    Ok(Signed { leaf, key, issued_at: now, trigger, lifetime: request.lifetime })
+}
+
+fn template(request: &Request, now: Timestamp) -> Template {
+    let minute = Timestamp::from_second(now.as_second() - now.as_second().rem_euclid(60)).unwrap_or(now);
+    let not_before = minute - request.profile.backdate;
+    Template {
+        common_name: request.common_name.clone(),
+        names: request.names.clone(),
+        usages: request.profile.usages,
+        role: Role::Leaf,
+        not_before,
+        not_after: (not_before + request.lifetime).min(request.ca.chain.not_after()),
+        links: request.ca.links.clone(),
+    }
+}

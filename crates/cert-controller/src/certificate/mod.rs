@@ -1,0 +1,91 @@
+//! Certificates: each keeps one TLS Secret filled and fresh.
+//!
+//! [`observe`] gathers the inputs and [`plan`] judges them: [`request`] says what the certificate should
+//! be, [`secret`] whether the Secret is ours, and [`renewal`] whether its leaf will do. A [`pass`] then
+//! signs through [`issuance`] and stores the result, and [`status`] words the outcome.
+
+mod issuance;
+mod observe;
+mod pass;
+mod plan;
+mod reconciler;
+mod refusal;
+mod renewal;
+mod request;
+mod secret;
+mod status;
+#[cfg(test)]
+mod tests;
+mod throttle;
+
+use api::kubeca::{CertificateSpec, CertificateStatus, ClusterIssuerSpec, keys};
+use common::Key;
+use common::metadata::annotation;
+use kube::api::DynamicObject;
+
+pub(crate) use self::reconciler::{CONTROLLER_NAME, DEFAULT_MAX_CONCURRENT_RECONCILES, Reconciler};
+pub(crate) use self::secret::Stored;
+use crate::resource::{self, Identity};
+
+/// What is cached of a Certificate.
+#[derive(Debug)]
+pub(crate) struct Declared {
+    identity: Identity,
+    /// Empty if it could not be read.
+    pub(crate) spec: CertificateSpec,
+    /// Why the spec could not be read.
+    flaw: Option<String>,
+    renew_request: Option<String>,
+    annotations_and_owners: [u8; 32],
+    pub(crate) status: CertificateStatus,
+}
+
+impl Declared {
+    pub(crate) fn summarise(object: DynamicObject) -> Self {
+        let (metadata, spec) = (&object.metadata, resource::spec(&object));
+        let inputs =
+            serde_json::to_vec(&(&metadata.annotations, &metadata.owner_references)).unwrap_or_default();
+        Self {
+            identity: Identity::of(&object),
+            flaw: spec.as_ref().err().cloned(),
+            spec: spec.unwrap_or_default(),
+            renew_request: given(annotation(metadata, keys::RENEW_REQUESTED)).map(str::to_owned),
+            annotations_and_owners: pki::sha256(&inputs),
+            status: resource::status(&object),
+        }
+    }
+
+    /// The Secret of the Certificate `key`.
+    pub(crate) fn secret(&self, key: &Key) -> Key {
+        match given(self.spec.secret_name.as_deref()) {
+            Some(name) if name != key.name() => Key::new(key.namespace(), name),
+            _ => key.clone(),
+        }
+    }
+
+    /// The Services that the Certificate `key` names.
+    pub(crate) fn services(&self, key: &Key) -> Vec<Key> {
+        let names = self.spec.kubernetes_names.iter().flat_map(|names| &names.services);
+        names.map(|name| Key::new(key.namespace(), name)).collect()
+    }
+
+    pub(crate) fn issuer(&self) -> Key {
+        Key::global(&self.spec.issuer_ref.name)
+    }
+
+    /// The name of the profile that it asks for, or leaves to its issuer.
+    pub(crate) fn profile<'a>(&'a self, issuer: Option<&'a ClusterIssuerSpec>) -> Option<&'a str> {
+        given(self.spec.profile.as_deref()).or_else(|| given(issuer?.default_profile.as_deref()))
+    }
+}
+
+/// Whether an update can change the outcome. A change of status cannot: if it woke the Certificate, each
+/// recorded failure would start the next attempt at once, without backoff.
+pub(crate) fn certificate_changed(old: &Declared, new: &Declared) -> bool {
+    !old.identity.has_same_spec(&new.identity) || old.annotations_and_owners != new.annotations_and_owners
+}
+
+/// Manifests written for a Go program use an empty text and no text alike.
+fn given(text: Option<&str>) -> Option<&str> {
+    text.filter(|text| !text.is_empty())
+}

@@ -1,0 +1,233 @@
+//! Carries out the plan for one Certificate.
+
+mod report;
+
+use std::sync::Arc;
+use std::time::Instant;
+
+use api::kubeca::Certificate;
+use common::ApiError;
+use common::secret::{self, Edit};
+use common::workqueue::Next;
+use jiff::Timestamp;
+use pki::PrivateKey;
+
+use super::Declared;
+use super::issuance::{self, Error, KeyMaker, Signed};
+use super::observe::see_secret;
+use super::plan::{Observed, Plan, plan};
+use super::refusal::Refusal;
+use super::renewal::Trigger;
+use super::request::Request;
+use super::secret::{KEY_FILE, Stored, TYPE, Target};
+use super::status::Outcome;
+use super::throttle::Throttle;
+use crate::cluster::Context;
+use crate::resource;
+
+/// What passes over one Certificate leave for the next. Losing it costs at most one more signature.
+#[derive(Default)]
+pub(super) struct Memory {
+    uid: String,
+    /// The version of the Secret that we last wrote or found in order. Any other is an outside edit.
+    settled: Option<String>,
+    /// The API server stored something other than our last write, which is a fight too.
+    overruled: bool,
+    unstored: Option<Box<Signed>>,
+    reissues: Throttle<3>,
+    /// Repairs cost no signature, so more of them are let through.
+    repairs: Throttle<10>,
+}
+
+/// Runs one pass, and returns what to remember with its result.
+pub(super) async fn run(
+    context: &Context,
+    keys: &KeyMaker,
+    seen: Observed<'_>,
+    remembered: Option<Box<Memory>>,
+) -> (Result<Next, Error>, Box<Memory>) {
+    let uid = &seen.declared.identity.uid;
+    let remembered = remembered.filter(|memory| memory.uid == *uid);
+    let is_new = remembered.is_none() && seen.declared.status.conditions.is_empty();
+    let memory = remembered.unwrap_or_else(|| Box::new(Memory { uid: uid.clone(), ..Memory::default() }));
+    let mut pass = Pass { context, keys, seen, memory, stored_key: None, failure: None, pause: None };
+    (pass.run(is_new).await, pass.memory)
+}
+
+struct Pass<'a> {
+    context: &'a Context,
+    keys: &'a KeyMaker,
+    seen: Observed<'a>,
+    memory: Box<Memory>,
+    /// The key file of the Secret as it was read live.
+    stored_key: Option<Vec<u8>>,
+    /// What went wrong in this pass, to be reported and then retried with backoff.
+    failure: Option<Error>,
+    /// When a throttle lets the next write through.
+    pause: Option<Timestamp>,
+}
+
+impl Pass<'_> {
+    async fn run(&mut self, is_new: bool) -> Result<Next, Error> {
+        let is_cached = self.seen.stored.is_some();
+        let outcome = match self.plan() {
+            Plan::Keep(request, edit) if edit.is_empty() => self.apply(Plan::Keep(request, edit)).await?,
+            Plan::Refuse(refusal) if is_cached => self.apply(Plan::Refuse(refusal)).await?,
+            // For a new Certificate, a create that fails tells as much as a read would have.
+            Plan::Issue(request, trigger) if is_new && !is_cached => match self.issue(request, trigger).await
+            {
+                Ok(outcome) => outcome,
+                Err(_) => return self.run_on_live_state(None).await,
+            },
+            Plan::Issue(_, trigger) => return self.run_on_live_state(Some(trigger)).await,
+            _ => return self.run_on_live_state(None).await,
+        };
+        self.report(outcome).await
+    }
+
+    /// A cache may lag, and holds no Secret without our label, so a write is decided again on live reads.
+    async fn run_on_live_state(&mut self, due: Option<Trigger>) -> Result<Next, Error> {
+        let outcome = match (self.refresh().await, due) {
+            (Ok(true), _) => self.apply(self.plan()).await?,
+            (Ok(false), _) => return Ok(Next::OnChange),
+            (Err(error), Some(trigger)) => self.fail(trigger, error.into()),
+            (Err(error), None) => return Err(error.into()),
+        };
+        self.report(outcome).await
+    }
+
+    /// False if the Certificate has changed, which will wake it again. It is read second: if
+    /// `kubectl delete --cascade=orphan` has just set the Secret free, we must not take it back.
+    async fn refresh(&mut self) -> Result<bool, ApiError> {
+        let client = &self.context.client;
+        let live = secret::read(client, &self.seen.secret()).await?;
+        let declared = resource::read::<Certificate>(client, self.seen.key).await?.map(Declared::summarise);
+        let Some(declared) = declared.filter(|it| it.identity.has_same_spec(&self.seen.declared.identity))
+        else {
+            return Ok(false);
+        };
+        self.seen.declared = Arc::new(declared);
+        self.stored_key = live.as_ref().and_then(|live| secret::file(live, KEY_FILE)).map(<[u8]>::to_vec);
+        see_secret(self.context, &mut self.seen, live.as_ref().map(Stored::summarise).map(Arc::new));
+        Ok(true)
+    }
+
+    fn plan(&self) -> Plan {
+        plan(&self.seen, self.context.clock.now())
+    }
+
+    /// Fails only if it lost a race for the Secret, which is no news for the status.
+    async fn apply(&mut self, plan: Plan) -> Result<Outcome, ApiError> {
+        // A write whose reply was lost has got through after all.
+        let leaf = self.seen.stored.as_ref().and_then(|stored| stored.leaf());
+        if let Some(signed) = self.memory.unstored.take_if(|signed| Some(&signed.leaf) == leaf) {
+            self.announce(&signed);
+        }
+        if !matches!(plan, Plan::Issue(..)) {
+            self.memory.unstored = None;
+        }
+        match plan {
+            Plan::Refuse(refusal) => Ok(Outcome::Refused(refusal)),
+            Plan::Keep(request, edit) => self.mend(edit).await.map(|()| Outcome::Ready(request)),
+            Plan::Issue(request, trigger) => self.issue(request, trigger).await,
+        }
+    }
+
+    async fn mend(&mut self, edit: Edit) -> Result<(), ApiError> {
+        let (now, is_fight) = (self.context.clock.now(), self.memory.overruled || self.was_edited_outside());
+        if edit.is_empty() {
+            self.memory.overruled = false;
+            self.settle();
+        } else if let Some(end) = self.memory.repairs.closed_until(now).filter(|_| is_fight) {
+            let is_news = self.memory.repairs.announce();
+            self.wait_until(end, is_news);
+        } else {
+            match self.write(edit).await {
+                Ok(()) if is_fight => self.memory.repairs.record(now),
+                Ok(()) => {}
+                Err(error) if error.is_conflict() => return Err(error),
+                Err(error) => self.failure = Some(error.into()),
+            }
+        }
+        Ok(())
+    }
+
+    async fn issue(&mut self, request: Request, trigger: Trigger) -> Result<Outcome, ApiError> {
+        let (start, now) = (Instant::now(), self.context.clock.now());
+        let is_fight =
+            self.memory.overruled || (self.was_edited_outside() && !self.seen.history().renewal_requested);
+        if let Some(end) = self.memory.reissues.closed_until(now).filter(|_| is_fight) {
+            let is_news = self.memory.reissues.announce();
+            return Ok(Outcome::Delayed(trigger, self.wait_until(end, is_news)));
+        }
+        match self.sign_and_store(&request, trigger).await {
+            Ok(()) => {
+                self.context.metrics.time(&request.issuer, &request.profile.name, start.elapsed());
+                if is_fight {
+                    self.memory.reissues.record(now);
+                }
+                Ok(Outcome::Ready(request))
+            }
+            Err(Error::Api(error)) if error.is_conflict() => Err(error),
+            Err(error @ Error::Sign(pki::Error::NotPermitted(_))) => {
+                let message = format!("{error}; ask only for names within the CA's name constraints");
+                Ok(Outcome::Refused(Refusal::Rejected(trigger, message)))
+            }
+            Err(error) => Ok(self.fail(trigger, error)),
+        }
+    }
+
+    async fn sign_and_store(&mut self, request: &Request, trigger: Trigger) -> Result<(), Error> {
+        let kept_key = self
+            .stored_key
+            .as_deref()
+            .filter(|_| request.keeps_key)
+            .and_then(|pem| PrivateKey::from_pem(pem).ok());
+        let kept_key = kept_key.filter(|key| key.public().kind() == Some(request.key_kind));
+        let clock = &self.context.clock;
+        let signed = match (self.memory.unstored.take(), kept_key) {
+            (Some(signed), kept_key) if signed.still_serves(request, kept_key.as_ref(), clock.now()) => {
+                *signed
+            }
+            (_, Some(key)) => issuance::sign(request, key, trigger, clock.now()).await?,
+            (_, None) => {
+                issuance::sign(request, self.keys.make(request.key_kind).await?, trigger, clock.now()).await?
+            }
+        };
+        let target =
+            Target { certificate: self.seen.key, declared: &self.seen.declared, request, leaf: &signed.leaf };
+        let revision = self.seen.history().revision.saturating_add(1);
+        let edit =
+            target.fill(self.seen.stored.as_deref(), &signed.key.to_pem()?, signed.issued_at, revision);
+        if let Err(error) = self.write(edit).await {
+            self.memory.unstored = Some(Box::new(signed));
+            return Err(error.into());
+        }
+        self.announce(&signed);
+        Ok(())
+    }
+
+    async fn write(&mut self, edit: Edit) -> Result<(), ApiError> {
+        let Context { client, cluster, .. } = self.context;
+        let (key, ticket) = (self.seen.secret(), cluster.secrets.ticket());
+        let written = match &self.seen.stored {
+            Some(stored) => secret::update(client, &key, &stored.version, edit.clone()).await?,
+            None => secret::create(client, &key, TYPE, edit.clone()).await?,
+        };
+        self.memory.overruled = !edit.is_applied_to(&written);
+        let stored = Arc::new(Stored::summarise(&written));
+        cluster.secrets.write_through(ticket, written, |_| stored.clone());
+        see_secret(self.context, &mut self.seen, Some(stored));
+        self.settle();
+        Ok(())
+    }
+
+    fn was_edited_outside(&self) -> bool {
+        let version = self.seen.stored.as_ref().map(|stored| &stored.version);
+        self.memory.settled.is_some() && self.memory.settled.as_ref() != version
+    }
+
+    fn settle(&mut self) {
+        self.memory.settled = self.seen.stored.as_ref().map(|stored| stored.version.clone());
+    }
+}

@@ -1,0 +1,111 @@
+//! Tells what a pass did: in the status, in events and in metrics.
+
+use api::kubeca::Certificate;
+use common::events::Subject;
+use common::workqueue::Next;
+use jiff::Timestamp;
+
+use super::Pass;
+use crate::certificate::Declared;
+use crate::certificate::issuance::{Error, Signed};
+use crate::certificate::refusal::{ISSUANCE_FAILED, Refusal};
+use crate::certificate::renewal::Trigger;
+use crate::certificate::status::{self, Outcome};
+use crate::cluster::Context;
+use crate::resource;
+
+impl Pass<'_> {
+    pub(super) async fn report(&mut self, outcome: Outcome) -> Result<Next, Error> {
+        let Context { client, cluster, clock, .. } = self.context;
+        let (now, declared) = (clock.now(), &self.seen.declared);
+        let mut status = status::after(&self.seen, &outcome, self.failure.is_some(), now);
+        let is_news = status::is_new_refusal(&declared.status, &status);
+        if is_news && matches!(outcome, Outcome::Refused(Refusal::Rejected(..))) {
+            status = status::after(&self.seen, &outcome, true, now);
+        }
+        if let Some(error) = &self.failure {
+            self.warn(ISSUANCE_FAILED, error.to_string());
+        }
+        if status != declared.status {
+            let ticket = cluster.certificates.ticket();
+            let written =
+                resource::write_status::<Certificate>(client, self.seen.key, &declared.identity, &status)
+                    .await?;
+            cluster.certificates.write_through(ticket, written, Declared::summarise);
+        }
+        let next = match &outcome {
+            Outcome::Ready(request) => status::next_for_ready(request, &status),
+            Outcome::Delayed(..) => {
+                status::usable_until(&self.seen).filter(|end| now < *end).map_or(Next::OnChange, Next::At)
+            }
+            Outcome::Refused(refusal) => {
+                if is_news {
+                    self.announce_refusal(refusal);
+                }
+                refusal.next()
+            }
+        };
+        match (self.failure.take(), self.pause, next) {
+            (Some(error), ..) => Err(error),
+            (None, Some(end), Next::At(time)) => Ok(Next::At(end.min(time))),
+            (None, Some(end), _) => Ok(Next::At(end)),
+            (None, None, next) => Ok(next),
+        }
+    }
+
+    pub(super) fn fail(&mut self, trigger: Trigger, error: Error) -> Outcome {
+        self.count(trigger.reason(), "error");
+        Outcome::Delayed(trigger, self.failure.insert(error).to_string())
+    }
+
+    pub(super) fn wait_until(&mut self, end: Timestamp, is_news: bool) -> String {
+        let secret = self.seen.secret();
+        let message = format!(
+            "something else keeps changing Secret {}; stop it. The next repair waits until {end:.0}",
+            secret.name()
+        );
+        if is_news {
+            self.warn("IssuanceThrottled", message.clone());
+        }
+        self.pause = Some(end);
+        message
+    }
+
+    pub(super) fn announce(&self, signed: &Signed) {
+        let (revision, trigger) = (self.seen.history().revision, signed.trigger.reason());
+        let (serial, end) = (signed.leaf.serial_text(), signed.leaf.not_after());
+        let message = format!("revision {revision} ({trigger}): certificate {serial} valid until {end}");
+        self.context.events.normal(self.subject(), if revision == 1 { "Issued" } else { "Renewed" }, message);
+        self.count(trigger, "success");
+    }
+
+    fn announce_refusal(&self, refusal: &Refusal) {
+        self.warn(refusal.reason(), refusal.to_string());
+        match refusal {
+            Refusal::PolicyViolation(_) => self.count("", "policy_violation"),
+            Refusal::Rejected(trigger, _) => self.count(trigger.reason(), "error"),
+            Refusal::IssuerNotReady(_) | Refusal::SecretConflict(_) => {}
+        }
+    }
+
+    /// Only names that exist become labels, so that a tenant cannot make series without end.
+    fn count(&self, trigger: &str, result: &str) {
+        let issuer = self.seen.issuer.as_ref().map(|issuer| &issuer.spec);
+        let ca = issuer.and_then(|issuer| self.context.authority.get(&issuer.issuer_label));
+        let profile = self
+            .seen
+            .declared
+            .profile(issuer)
+            .filter(|name| ca.is_some_and(|ca| ca.profiles.contains_key(*name)));
+        let issuer = issuer.map_or("", |_| &self.seen.declared.spec.issuer_ref.name);
+        self.context.metrics.count(issuer, profile.unwrap_or_default(), trigger, result);
+    }
+
+    fn warn(&self, reason: &'static str, message: String) {
+        self.context.events.warning(self.subject(), reason, message);
+    }
+
+    fn subject(&self) -> Subject {
+        Subject::new::<Certificate>(self.seen.key, &self.seen.declared.identity.uid)
+    }
+}

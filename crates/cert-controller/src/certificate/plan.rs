@@ -1,0 +1,104 @@
+//! Decides what one Certificate needs. No client, clock or randomness.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+
+use api::kubeca::{CertificateStatus, keys};
+use common::Key;
+use common::secret::Edit;
+use jiff::Timestamp;
+
+use super::refusal::Refusal;
+use super::renewal::{self, History, Trigger};
+use super::request::{self, Request};
+use super::secret::{Stored, Target};
+use super::{Declared, given};
+use crate::ca::Authority;
+use crate::cluster::{Namespace, Service};
+use crate::issuer::Issuer;
+
+/// All that the decision depends on.
+pub(super) struct Observed<'a> {
+    pub(super) key: &'a Key,
+    pub(super) declared: Arc<Declared>,
+    pub(super) stored: Option<Arc<Stored>>,
+    /// Another Certificate that the Secret names, and that names the Secret.
+    pub(super) rival: Option<Key>,
+    pub(super) issuer: Option<Arc<Issuer>>,
+    pub(super) namespace: Arc<Namespace>,
+    /// Those of the named Services that exist.
+    pub(super) services: BTreeMap<Key, Arc<Service>>,
+    pub(super) trust_domains: Vec<String>,
+    pub(super) authority: &'a Authority,
+    pub(super) cluster_domain: &'a str,
+}
+
+pub(super) enum Plan {
+    Refuse(Refusal),
+    /// The stored leaf will do, once the Secret has had this edit, which is empty at rest.
+    Keep(Request, Edit),
+    Issue(Request, Trigger),
+}
+
+pub(super) fn plan(seen: &Observed<'_>, now: Timestamp) -> Plan {
+    decide(seen, now).unwrap_or_else(Plan::Refuse)
+}
+
+fn decide(seen: &Observed<'_>, now: Timestamp) -> Result<Plan, Refusal> {
+    if let Some(flaw) = &seen.declared.flaw {
+        return Err(Refusal::PolicyViolation(flaw.clone()));
+    }
+    seen.check_ownership()?;
+    let request = request::resolve(seen, now)?;
+    match renewal::needs_issuance(&request, seen.stored.as_deref(), seen.history(), now) {
+        Ok(leaf) => {
+            let target = Target { certificate: seen.key, declared: &seen.declared, request: &request, leaf };
+            let edit = target.mend(seen.stored.as_deref());
+            Ok(Plan::Keep(request, edit))
+        }
+        Err(trigger) => match request.profile.check_names(request.common_name.as_deref(), &request.names) {
+            Ok(()) => Ok(Plan::Issue(request, trigger)),
+            Err(why) => Err(Refusal::Rejected(trigger, why)),
+        },
+    }
+}
+
+impl Observed<'_> {
+    pub(super) fn secret(&self) -> Key {
+        self.declared.secret(self.key)
+    }
+
+    fn check_ownership(&self) -> Result<(), Refusal> {
+        let check =
+            |stored: &Arc<Stored>| stored.check_ownership(self.key, &self.secret(), self.rival.as_ref());
+        self.stored.as_ref().map_or(Ok(()), check)
+    }
+
+    /// The Secret, if it is this Certificate's.
+    pub(super) fn own_secret(&self) -> Option<&Stored> {
+        self.stored.as_deref().filter(|_| self.declared.flaw.is_none() && self.check_ownership().is_ok())
+    }
+
+    /// The status, with any issuance that only the Secret knows of: after a failed write, or a restore.
+    pub(super) fn caught_up_status(&self) -> CertificateStatus {
+        let mut status = self.declared.status.clone();
+        if let Some(stored) = self.own_secret()
+            && let Some(revision) = stored.annotation(keys::REVISION).and_then(|text| text.parse().ok())
+            // Once the count can rise no further, the Secret must still be believed.
+            && (revision > status.revision.unwrap_or(0) || revision == i64::MAX)
+        {
+            status.revision = Some(revision);
+            status.last_renew_request = given(stored.annotation(keys::RENEW_REQUESTED)).map(str::to_owned);
+        }
+        status
+    }
+
+    pub(super) fn history(&self) -> History {
+        let status = self.caught_up_status();
+        History {
+            revision: status.revision.unwrap_or(0).max(0),
+            renewal_requested: self.declared.renew_request.as_deref()
+                != given(status.last_renew_request.as_deref()),
+        }
+    }
+}

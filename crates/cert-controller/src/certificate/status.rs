@@ -1,0 +1,117 @@
+//! What a Certificate's status should say after a pass.
+
+use api::kubeca::{CertificateStatus, ISSUING, READY, keys};
+use common::conditions::{self, Writer, api_time};
+use common::workqueue::Next;
+use jiff::Timestamp;
+
+use super::plan::Observed;
+use super::refusal::{ISSUANCE_FAILED, Refusal};
+use super::renewal::{self, Trigger};
+use super::request::Request;
+
+const ISSUED: &str = "Issued";
+const FAILED: &str = "Failed";
+
+/// How a pass ended.
+pub(super) enum Outcome {
+    /// The Secret holds a leaf that meets this request.
+    Ready(Request),
+    Refused(Refusal),
+    /// A new leaf is due but is not there yet, for this reason.
+    Delayed(Trigger, String),
+}
+
+/// The status for `outcome`. `failed` counts one more failure to sign or to write the Secret.
+pub(super) fn after(
+    seen: &Observed<'_>,
+    outcome: &Outcome,
+    failed: bool,
+    now: Timestamp,
+) -> CertificateStatus {
+    let mut status = seen.caught_up_status();
+    let still_ready = usable_until(seen).is_some_and(|end| now < end);
+    describe_leaf(&mut status, seen, outcome);
+    if failed {
+        status.failed_attempts = Some(status.failed_attempts.unwrap_or(0).saturating_add(1));
+        status.last_failure_time = Some(api_time(now));
+    } else if matches!(outcome, Outcome::Ready(_)) {
+        (status.failed_attempts, status.last_failure_time) = (None, None);
+    }
+
+    let serial = status.serial_number.as_deref().unwrap_or_default();
+    let valid = status.not_after.as_ref().map(|end| format!("certificate {serial} valid until {}", end.0));
+    let valid = valid.unwrap_or_default();
+    let mut conditions =
+        Writer { conditions: &mut status.conditions, generation: seen.declared.identity.generation, now };
+    match outcome {
+        Outcome::Ready(_) => {
+            conditions.set(READY, true, ISSUED, &valid);
+            conditions.set(ISSUING, false, ISSUED, "the Secret is up to date");
+        }
+        Outcome::Refused(refusal) => {
+            let message = refusal.to_string();
+            match refusal {
+                Refusal::IssuerNotReady(_) if still_ready => conditions.set(READY, true, ISSUED, &valid),
+                _ => conditions.set(READY, false, refusal.reason(), &message),
+            }
+            conditions.set(ISSUING, false, FAILED, &message);
+        }
+        Outcome::Delayed(trigger, why) => {
+            match still_ready {
+                true => conditions.set(READY, true, ISSUED, &valid),
+                false => conditions.set(READY, false, ISSUANCE_FAILED, why),
+            }
+            conditions.set(ISSUING, true, trigger.reason(), why);
+        }
+    }
+    status
+}
+
+/// Whether `new` tells of a refusal that `old` did not, as opposed to the same one met again.
+pub(super) fn is_new_refusal(old: &CertificateStatus, new: &CertificateStatus) -> bool {
+    let refusal = |status: &CertificateStatus| {
+        let issuing =
+            conditions::find(&status.conditions, ISSUING).filter(|issuing| issuing.reason == FAILED)?;
+        Some((issuing.message.clone(), issuing.observed_generation))
+    };
+    refusal(new).is_some() && refusal(new) != refusal(old)
+}
+
+/// When time alone will change a Ready Certificate.
+pub(super) fn next_for_ready(request: &Request, status: &CertificateStatus) -> Next {
+    Next::At(status.renewal_time.as_ref().map_or(request.ca.chain.not_after(), |time| time.0))
+}
+
+/// The end of the stored leaf, if the Certificate is Ready with a leaf that we put there or accepted.
+pub(super) fn usable_until(seen: &Observed<'_>) -> Option<Timestamp> {
+    let (status, stored) = (&seen.declared.status, seen.own_secret()?);
+    let leaf = stored.leaf()?;
+    let is_known = [status.serial_number.as_deref(), stored.annotation(keys::SERIAL)]
+        .contains(&Some(&leaf.serial_text()));
+    (is_known && conditions::is_true(&status.conditions, READY)).then(|| leaf.not_after())
+}
+
+fn describe_leaf(status: &mut CertificateStatus, seen: &Observed<'_>, outcome: &Outcome) {
+    let stored = seen.own_secret();
+    let leaf = stored.and_then(|stored| stored.leaf());
+    let serial = leaf.map(pki::Certificate::serial_text);
+    if serial != status.serial_number {
+        (status.issuer_label, status.issuer_key_id, status.renewal_time) = (None, None, None);
+    }
+    status.serial_number = serial;
+    status.not_before = leaf.map(|leaf| api_time(leaf.not_before()));
+    status.not_after = leaf.map(|leaf| api_time(leaf.not_after()));
+    match (outcome, leaf) {
+        (Outcome::Ready(request), Some(leaf)) => {
+            status.issuer_label = Some(request.ca.label.clone());
+            status.issuer_key_id = Some(request.ca.chain.key_id().to_owned());
+            status.renewal_time =
+                renewal::renewal_time(request, leaf, stored.and_then(renewal::issued_at)).map(api_time);
+        }
+        (Outcome::Refused(Refusal::PolicyViolation(_) | Refusal::Rejected(..)), _) => {
+            status.renewal_time = None
+        }
+        _ => {}
+    }
+}

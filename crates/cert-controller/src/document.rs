@@ -1,0 +1,68 @@
+//! Reads files as people save them.
+
+use std::fs::File;
+use std::io::Read;
+use std::path::Path;
+
+use anyhow::{Context, Result, anyhow, ensure};
+use serde::de::DeserializeOwned;
+use serde_json::Value;
+
+/// Twenty times a bundle of all public roots.
+const MAX_FILE_BYTES: usize = 4 << 20;
+
+/// A file's text, whatever its byte order mark and line endings.
+pub(crate) fn read_text(file: &Path) -> Result<String> {
+    let mut bytes = Vec::new();
+    File::open(file)?.take(MAX_FILE_BYTES as u64 + 1).read_to_end(&mut bytes)?;
+    ensure!(bytes.len() <= MAX_FILE_BYTES, "the file is larger than 4 MiB");
+    Ok(decode(&bytes))
+}
+
+/// A YAML file, or JSON if it is named so. Keys whose value is null are left out.
+pub(crate) fn read(file: &Path) -> Result<Value> {
+    let text = read_text(file)?;
+    let mut value = if file.extension().is_some_and(|ending| ending.eq_ignore_ascii_case("json")) {
+        serde_json::from_str(&text).context("invalid JSON")?
+    } else {
+        // A snippet could show a key that was given in place of the config.
+        let options = serde_saphyr::options! { with_snippet: false };
+        serde_saphyr::from_str_with_options(&text, options).context("invalid YAML")?
+    };
+    drop_nulls(&mut value);
+    ensure!(value.is_object(), "expected a mapping of keys to values");
+    Ok(value)
+}
+
+/// Reads `value`, found at key `path`, and names the key of any mistake.
+pub(crate) fn interpret<T: DeserializeOwned>(path: &str, value: &Value) -> Result<T> {
+    serde_path_to_error::deserialize(value).map_err(|error| {
+        let key = format!("{path}.{}", error.path());
+        anyhow!("{}: {}", key.trim_matches('.'), error.inner())
+    })
+}
+
+fn decode(bytes: &[u8]) -> String {
+    let utf16 = |units: &[u8], unit: fn([u8; 2]) -> u16| {
+        String::from_utf16_lossy(&units.as_chunks().0.iter().copied().map(unit).collect::<Vec<_>>())
+    };
+    let text = match bytes {
+        [0xff, 0xfe, units @ ..] => utf16(units, u16::from_le_bytes),
+        [0xfe, 0xff, units @ ..] => utf16(units, u16::from_be_bytes),
+        // Other encodings differ only in comments and descriptions.
+        _ => String::from_utf8_lossy(bytes).into_owned(),
+    };
+    // Joining PEM files leaves marks in the middle too.
+    text.replace('\u{feff}', "").replace("\r\n", "\n").replace('\r', "\n")
+}
+
+fn drop_nulls(value: &mut Value) {
+    match value {
+        Value::Object(map) => {
+            map.retain(|_, value| !value.is_null());
+            map.values_mut().for_each(drop_nulls);
+        }
+        Value::Array(items) => items.iter_mut().for_each(drop_nulls),
+        _ => {}
+    }
+}

@@ -1,0 +1,98 @@
+//! The command line.
+
+use std::path::PathBuf;
+
+use clap::{Parser, Subcommand};
+use common::process::{self, LogFormat, object_name};
+use tracing::level_filters::LevelFilter;
+
+/// A private CA that issues and renews certificates in Kubernetes.
+///
+/// Flags take one dash or two, and switches take =false.
+#[derive(Debug, Parser)]
+#[command(name = crate::PROGRAM, version)]
+pub(crate) struct Flags {
+    #[command(subcommand)]
+    pub(crate) command: Option<Command>,
+
+    /// The xpki ca-config of issuers and profiles [default: /kubeca/etc/ca-config.yaml if it exists, else
+    /// the embedded CA]
+    #[arg(long, value_name = "FILE")]
+    pub(crate) ca_cfg: Option<PathBuf>,
+
+    /// Where the ca-config's keys are held. Only PEM keys are supported, which is "" or inmem
+    #[arg(long, value_name = "FILE")]
+    pub(crate) hsm_cfg: Option<String>,
+
+    /// The Secret that holds the embedded CA
+    #[arg(long, value_name = "NAME", default_value = "kubetrust-ca", value_parser = object_name)]
+    pub(crate) ca_secret: String,
+
+    /// Create the embedded CA even though the cluster shows traces of an earlier one
+    #[arg(long)]
+    pub(crate) new_ca: bool,
+
+    /// A ClusterIssuer manifest to apply at start
+    #[arg(long, value_name = "FILE")]
+    pub(crate) default_issuer: Option<PathBuf>,
+
+    /// The suffix of Service names, and the value of ${CLUSTER_DOMAIN} in policies
+    #[arg(long, value_name = "DOMAIN", default_value = "cluster.local", value_parser = object_name)]
+    pub(crate) cluster_domain: String,
+
+    /// How many Certificates are worked on at once
+    #[arg(
+        long,
+        value_name = "N",
+        default_value_t = crate::certificate::DEFAULT_MAX_CONCURRENT_RECONCILES,
+        value_parser = clap::value_parser!(u16).range(1..=1024)
+    )]
+    pub(crate) max_concurrent_reconciles: u16,
+
+    /// Work only while holding the Lease, so that several replicas are safe
+    #[arg(long, default_value = "true")]
+    pub(crate) enable_leader_election: bool,
+
+    /// The name of the Lease
+    #[arg(long, value_name = "NAME", default_value = "kube-ca-leader-election", value_parser = object_name)]
+    pub(crate) leader_election_id: String,
+
+    /// Serve Certificates and ClusterIssuers
+    #[arg(long, default_value = "true")]
+    pub(crate) enable_operator: bool,
+
+    /// Accepted for kubeca's manifests: CertificateSigningRequests are not signed either way
+    #[arg(long)]
+    disable_csr_signer: bool,
+
+    /// The same as --log-level debug
+    #[arg(long)]
+    debug: bool,
+
+    /// The same as --log-format json
+    #[arg(long)]
+    stackdriver: bool,
+
+    #[command(flatten)]
+    process: process::Flags,
+}
+
+#[derive(Clone, Copy, Debug, Subcommand)]
+pub(crate) enum Command {
+    /// Print the CustomResourceDefinitions
+    Crds,
+}
+
+impl Flags {
+    /// The shared flags, with kubeca's spellings folded in.
+    pub(crate) fn process(&self) -> process::Flags {
+        let mut flags = self.process.clone();
+        if self.debug {
+            flags.log_level = flags.log_level.max(LevelFilter::DEBUG);
+        }
+        if self.stackdriver {
+            flags.log_format = LogFormat::Json;
+        }
+        flags
+    }
+}

@@ -1,0 +1,69 @@
+//! The ClusterIssuer that `--default-issuer` has the controller apply.
+
+use std::path::Path;
+
+use anyhow::{Context, Result, ensure};
+use api::kubeca::ClusterIssuer;
+use common::metadata::is_dns_subdomain;
+use common::{ApiError, Attempt, Key};
+use kube::api::{Patch, PatchParams};
+use kube::{Client, Resource, ResourceExt};
+use serde_json::{Value, json};
+
+use super::policy::Policy;
+use crate::{document, resource};
+
+pub(crate) struct DefaultIssuer {
+    issuer: ClusterIssuer,
+    /// As written, so that the API server sees and refuses a misspelt field.
+    spec: Value,
+}
+
+impl DefaultIssuer {
+    pub(crate) fn load(file: &Path) -> Result<Self> {
+        let load = || Self::new(&document::read(file)?);
+        load().with_context(|| format!("--default-issuer {}", file.display()))
+    }
+
+    fn new(manifest: &Value) -> Result<Self> {
+        for (key, want) in
+            [("apiVersion", ClusterIssuer::api_version(&())), ("kind", ClusterIssuer::kind(&()))]
+        {
+            ensure!(manifest[key] == *want, "{key}: must be {want}");
+        }
+        let issuer: ClusterIssuer = document::interpret("", manifest)?;
+        ensure!(
+            is_dns_subdomain(issuer.metadata.name.as_deref().unwrap_or_default()),
+            "metadata.name: must be a lower-case DNS name"
+        );
+        Policy::new(issuer.spec.policy.as_ref()).map_err(anyhow::Error::msg)?;
+        Ok(Self { issuer, spec: manifest["spec"].clone() })
+    }
+
+    pub(crate) fn key(&self) -> Key {
+        Key::global(&self.issuer.name_any())
+    }
+
+    /// Applies it, unless the cluster has it already.
+    pub(crate) async fn apply(&self, client: &Client) -> Result<(), ApiError> {
+        let (key, labels, annotations) = (self.key(), self.issuer.labels(), self.issuer.annotations());
+        if let Some(stored) = resource::read::<ClusterIssuer>(client, &key).await?
+            && stored.data["spec"] == self.spec
+            && labels.iter().all(|(key, value)| stored.labels().get(key) == Some(value))
+            && annotations.iter().all(|(key, value)| stored.annotations().get(key) == Some(value))
+        {
+            return Ok(());
+        }
+        let manifest = json!({
+            "apiVersion": ClusterIssuer::api_version(&()),
+            "kind": ClusterIssuer::kind(&()),
+            "metadata": { "name": key.name(), "labels": labels, "annotations": annotations },
+            "spec": self.spec,
+        });
+        let params = PatchParams::apply(crate::PROGRAM).force().validation_strict();
+        let applied = resource::api::<ClusterIssuer>(client, "")
+            .patch(key.name(), &params, &Patch::Apply(manifest))
+            .await;
+        applied.map(drop).attempt("apply the default ClusterIssuer", &key)
+    }
+}

@@ -1,0 +1,129 @@
+//! ClusterIssuers: which CA is offered, under which policy.
+
+mod bundle;
+pub(crate) mod default;
+pub(crate) mod policy;
+mod reconciler;
+mod status;
+
+use std::sync::Arc;
+
+use api::kubeca::{ClusterIssuerSpec, ClusterIssuerStatus};
+use jiff::{SignedDuration, Timestamp};
+use kube::api::DynamicObject;
+
+pub(crate) use self::bundle::Bundle;
+use self::policy::Policy;
+pub(crate) use self::reconciler::{CONTROLLER_NAME, Reconciler};
+use crate::ca::{Authority, Ca, Profile};
+use crate::resource::{self, Identity};
+
+/// What is cached of a ClusterIssuer.
+#[derive(Debug)]
+pub(crate) struct Issuer {
+    pub(crate) identity: Identity,
+    /// Empty if it could not be read, which `policy` then says.
+    pub(crate) spec: ClusterIssuerSpec,
+    policy: Result<Policy, String>,
+    pub(crate) status: ClusterIssuerStatus,
+}
+
+/// Why an issuer cannot sign.
+#[derive(Debug, PartialEq, thiserror::Error)]
+pub(crate) enum Unready {
+    #[error("spec.issuerLabel: the controller has no CA labelled {label:?}; it has {}", known.join(", "))]
+    IssuerNotFound { label: String, known: Vec<String> },
+    #[error("{field}: CA {label} serves no profile {name:?}; it serves [{}]", served.join(", "))]
+    ProfileNotFound { field: &'static str, label: String, name: String, served: Vec<String> },
+    #[error("{0}")]
+    InvalidPolicy(String),
+    #[error("the CA's chain ended at {0}; renew the CA and restart the controller")]
+    CaExpired(Timestamp),
+}
+
+impl Unready {
+    fn reason(&self) -> &'static str {
+        match self {
+            Self::IssuerNotFound { .. } => "IssuerNotFound",
+            Self::ProfileNotFound { .. } => "ProfileNotFound",
+            Self::InvalidPolicy(_) => "InvalidPolicy",
+            Self::CaExpired(_) => "CAExpired",
+        }
+    }
+}
+
+/// An issuer that can sign.
+#[derive(Debug)]
+pub(crate) struct Offer<'a> {
+    pub(crate) spec: &'a ClusterIssuerSpec,
+    pub(crate) ca: &'a Arc<Ca>,
+    pub(crate) policy: &'a Policy,
+}
+
+impl Issuer {
+    pub(crate) fn summarise(object: DynamicObject) -> Self {
+        let spec = resource::spec::<ClusterIssuerSpec>(&object);
+        let policy = spec.as_ref().map_err(String::clone).and_then(|spec| Policy::new(spec.policy.as_ref()));
+        Self {
+            identity: Identity::of(&object),
+            spec: spec.unwrap_or_default(),
+            policy,
+            status: resource::status(&object),
+        }
+    }
+
+    pub(crate) fn trust_domain(&self) -> Option<&str> {
+        Some(&self.spec.spiffe.as_ref()?.trust_domain)
+    }
+
+    pub(crate) fn bundle_name(&self) -> Option<&str> {
+        Some(&self.spec.ca_bundle.as_ref()?.config_map_name)
+    }
+
+    /// Judges the spec against the loaded CAs. The status plays no part: it may be stale, or forged.
+    pub(crate) fn offer<'a>(
+        &'a self,
+        authority: &'a Authority,
+        now: Timestamp,
+    ) -> Result<Offer<'a>, Unready> {
+        let (spec, label) = (&self.spec, &self.spec.issuer_label);
+        let policy = self.policy.as_ref().map_err(|why| Unready::InvalidPolicy(why.clone()));
+        let Some(ca) = authority.get(label) else {
+            if label.is_empty() {
+                policy?;
+            }
+            return Err(Unready::IssuerNotFound {
+                label: label.clone(),
+                known: authority.keys().cloned().collect(),
+            });
+        };
+        let default = spec.default_profile.iter().filter(|name| !name.is_empty());
+        let mut named = spec
+            .profiles
+            .iter()
+            .map(|name| ("spec.profiles", name))
+            .chain(default.map(|name| ("spec.defaultProfile", name)));
+        if let Some((field, name)) = named.find(|(_, name)| !ca.profiles.contains_key(*name)) {
+            let served = ca.profiles.keys().cloned().collect();
+            return Err(Unready::ProfileNotFound { field, label: label.clone(), name: name.clone(), served });
+        }
+        let policy = policy?;
+        if ca.chain.not_after() <= now {
+            return Err(Unready::CaExpired(ca.chain.not_after()));
+        }
+        Ok(Offer { spec, ca, policy })
+    }
+}
+
+impl Offer<'_> {
+    /// The profiles that Certificates may ask for, by name.
+    pub(crate) fn profiles(&self) -> impl Iterator<Item = &Arc<Profile>> {
+        let listed = &self.spec.profiles;
+        self.ca.profiles.values().filter(|profile| listed.is_empty() || listed.contains(&profile.name))
+    }
+
+    /// The longest lifetime that `profile` gives under this issuer.
+    pub(crate) fn longest_lifetime(&self, profile: &Profile) -> SignedDuration {
+        self.policy.max_duration.map_or(profile.expiry, |limit| limit.min(profile.expiry))
+    }
+}

@@ -1,0 +1,135 @@
+//! Who may ask an issuer for which names.
+
+mod rules;
+mod spiffe;
+#[cfg(test)]
+mod tests;
+
+use std::collections::BTreeMap;
+
+use api::{duration, kubeca};
+use common::Key;
+use jiff::SignedDuration;
+use k8s_openapi::apimachinery::pkg::apis::meta::v1::LabelSelector;
+use kube::core::{Selector, SelectorExt};
+use pki::{Name, Names};
+
+use self::rules::Rules;
+
+/// A policy that has been checked.
+#[derive(Debug, Default)]
+pub(crate) struct Policy {
+    namespaces: Selector,
+    pub(crate) max_duration: Option<SignedDuration>,
+    dns_names: Option<Rules>,
+    uris: Option<Rules>,
+    email_addresses: Option<Rules>,
+    denies_ips: bool,
+}
+
+/// Who is asking.
+pub(crate) struct Requester<'a> {
+    pub(crate) certificate: &'a Key,
+    pub(crate) namespace_labels: &'a BTreeMap<String, String>,
+    pub(crate) cluster_domain: &'a str,
+    /// Those of all ClusterIssuers, since several may share a root.
+    pub(crate) trust_domains: &'a [String],
+}
+
+#[derive(Debug, PartialEq, thiserror::Error)]
+pub(crate) enum Violation {
+    #[error(
+        "NamespaceNotAllowed: the issuer serves only namespaces labelled {selector}; label {namespace} so, or use another issuer"
+    )]
+    Namespace { namespace: String, selector: String },
+    #[error(
+        "NameNotAllowed: {kind} {name:?} is not allowed; remove it, or have the issuer's policy.{field} allow it"
+    )]
+    Name { kind: &'static str, name: String, field: &'static str },
+    #[error(
+        "NameNotAllowed: URI {uri:?} is not this namespace's; a SPIFFE ID in that trust domain must start with {prefix}"
+    )]
+    ForeignSpiffeId { uri: String, prefix: String },
+}
+
+impl Policy {
+    /// Checks a policy, or says which of its fields is wrong. No policy at all allows IP addresses too.
+    pub(crate) fn new(spec: Option<&kubeca::Policy>) -> Result<Self, String> {
+        let Some(spec) = spec else { return Ok(Self::default()) };
+        let rules =
+            |field, list: &Option<Vec<String>>| list.as_ref().map(|list| Rules::new(field, list)).transpose();
+        let namespaces = spec.namespace_selector.as_ref().map(selector).transpose();
+        let max_duration = spec.max_duration.as_deref().map(max_duration).transpose();
+        Ok(Self {
+            namespaces: namespaces
+                .map_err(|why| format!("spec.policy.namespaceSelector: {why}"))?
+                .unwrap_or_default(),
+            max_duration: max_duration.map_err(|why| format!("spec.policy.maxDuration: {why}"))?,
+            dns_names: rules("allowedDNSNames", &spec.allowed_dns_names)?,
+            uris: rules("allowedURIs", &spec.allowed_uris)?,
+            email_addresses: rules("allowedEmailAddresses", &spec.allowed_email_addresses)?,
+            denies_ips: !spec.allow_ip_addresses,
+        })
+    }
+
+    /// Checks the namespace, the common name, and then DNS names, URIs, email and IP addresses.
+    pub(crate) fn check(
+        &self,
+        who: &Requester<'_>,
+        common_name: Option<&str>,
+        names: &Names,
+    ) -> Result<(), Violation> {
+        let namespace = who.certificate.namespace();
+        if !self.namespaces.matches(who.namespace_labels) {
+            return Err(Violation::Namespace {
+                namespace: namespace.to_owned(),
+                selector: self.namespaces.to_string(),
+            });
+        }
+        let [dns_names, uris, email_addresses] = [&self.dns_names, &self.uris, &self.email_addresses]
+            .map(|rules| rules.as_ref().map(|rules| rules.bind(who)));
+        let check = |kind, name: &str, rules: &Option<rules::Bound<'_>>| match rules {
+            Some(rules) if !rules.allow(name) => {
+                Err(Violation::Name { kind, name: name.to_owned(), field: rules.field() })
+            }
+            _ => Ok(()),
+        };
+        common_name.map_or(Ok(()), |name| check("common name", name, &dns_names))?;
+        names.as_slice().iter().try_for_each(|name| match name {
+            Name::Dns(name) => check("DNS name", name, &dns_names),
+            Name::Uri(uri) if uris.is_some() => check("URI", uri, &uris),
+            Name::Uri(uri) => spiffe::check(uri, namespace, who.trust_domains),
+            Name::Email(address) => check("email address", address, &email_addresses),
+            Name::Ip(ip) if self.denies_ips => {
+                Err(Violation::Name { kind: "IP address", name: ip.to_string(), field: "allowIPAddresses" })
+            }
+            Name::Ip(_) => Ok(()),
+        })
+    }
+}
+
+fn selector(spec: &LabelSelector) -> Result<Selector, String> {
+    for expression in spec.match_expressions.iter().flatten() {
+        // kube lets these through, and `NotIn` with no values would select every namespace.
+        let has_values = expression.values.as_ref().is_some_and(|values| !values.is_empty());
+        match (expression.operator.as_str(), has_values) {
+            ("In" | "NotIn", true) | ("Exists" | "DoesNotExist", false) => {}
+            (operator @ ("In" | "NotIn"), false) => return Err(format!("operator {operator} needs values")),
+            (operator @ ("Exists" | "DoesNotExist"), true) => {
+                return Err(format!("operator {operator} takes no values"));
+            }
+            (operator, _) => {
+                return Err(format!("operator {operator:?} is not In, NotIn, Exists or DoesNotExist"));
+            }
+        }
+        if !common::metadata::is_label_key(&expression.key) {
+            return Err(format!("{:?} is not a label key", expression.key));
+        }
+    }
+    Selector::try_from(spec.clone()).map_err(|error| error.to_string())
+}
+
+fn max_duration(text: &str) -> Result<SignedDuration, String> {
+    let limit = duration::parse(text).map_err(|error| error.to_string())?;
+    if limit < SignedDuration::from_mins(1) { Err("must be at least 1m".to_owned()) } else { Ok(limit) }
+}

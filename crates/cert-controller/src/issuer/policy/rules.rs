@@ -1,0 +1,79 @@
+//! A list of expressions with placeholders for the requester.
+
+use std::cell::OnceCell;
+
+use super::Requester;
+use crate::pattern::{Pattern, quote};
+
+const MAX_RULES: usize = 256;
+/// Stands in for `${SERVICE_ACCOUNT}`, which only a Pod's own Certificate has. An empty text there would
+/// open an unanchored rule to every account.
+const NOTHING: &str = r"[^\x00-\x{10FFFF}]";
+
+#[derive(Debug)]
+pub(super) struct Rules {
+    field: &'static str,
+    expressions: Vec<String>,
+}
+
+/// The rules for one requester. Each is compiled when a name first gets that far.
+pub(super) struct Bound<'a> {
+    rules: &'a Rules,
+    values: [&'a str; 3],
+    patterns: Vec<OnceCell<Option<Pattern>>>,
+}
+
+impl Rules {
+    pub(super) fn new(field: &'static str, expressions: &[String]) -> Result<Self, String> {
+        if expressions.len() > MAX_RULES {
+            return Err(format!("spec.policy.{field}: there may be at most {MAX_RULES} expressions"));
+        }
+        for (at, expression) in expressions.iter().enumerate() {
+            compile(expression, ["namespace", "name", "cluster.local"])
+                .map_err(|why| format!("spec.policy.{field}[{at}] is not a valid RE2 expression: {why}"))?;
+        }
+        Ok(Self { field, expressions: expressions.to_vec() })
+    }
+
+    pub(super) fn bind<'a>(&'a self, who: &Requester<'a>) -> Bound<'a> {
+        let values = [who.certificate.namespace(), who.certificate.name(), who.cluster_domain];
+        Bound { rules: self, values, patterns: self.expressions.iter().map(|_| OnceCell::new()).collect() }
+    }
+}
+
+impl Bound<'_> {
+    pub(super) fn field(&self) -> &'static str {
+        self.rules.field
+    }
+
+    /// A rule that a long name pushes past the size limit allows nothing.
+    pub(super) fn allow(&self, name: &str) -> bool {
+        self.rules.expressions.iter().zip(&self.patterns).any(|(expression, pattern)| {
+            let pattern = pattern.get_or_init(|| compile(expression, self.values).ok());
+            pattern.as_ref().is_some_and(|pattern| pattern.matches(name))
+        })
+    }
+}
+
+/// Substitutes in one pass, so that a value is never read as a placeholder.
+fn compile(expression: &str, [namespace, name, cluster_domain]: [&str; 3]) -> Result<Pattern, String> {
+    let (mut rest, mut text) = (expression, String::new());
+    while let Some((before, (placeholder, after))) =
+        rest.split_once("${").and_then(|(before, tail)| Some((before, tail.split_once('}')?)))
+    {
+        text += before;
+        text += &match placeholder {
+            "NAMESPACE" => quote(namespace),
+            "NAME" => quote(name),
+            "CLUSTER_DOMAIN" => quote(cluster_domain),
+            "SERVICE_ACCOUNT" => NOTHING.to_owned(),
+            _ => {
+                return Err(format!(
+                    "${{{placeholder}}} is not ${{NAMESPACE}}, ${{NAME}}, ${{CLUSTER_DOMAIN}} or ${{SERVICE_ACCOUNT}}"
+                ));
+            }
+        };
+        rest = after;
+    }
+    Pattern::new(&(text + rest))
+}

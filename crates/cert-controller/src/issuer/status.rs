@@ -1,0 +1,107 @@
+//! What a ClusterIssuer's status should say.
+
+use api::duration;
+use api::kubeca::{ClusterIssuerStatus, ProfileStatus, READY};
+use common::conditions::{Writer, api_time};
+use common::workqueue::Next;
+use jiff::Timestamp;
+
+use super::{Issuer, Offer, Unready};
+
+pub(super) const LOADED: &str = "Loaded";
+
+/// The status, and the reason and message of its Ready condition.
+pub(super) struct Report {
+    pub(super) status: ClusterIssuerStatus,
+    pub(super) reason: &'static str,
+    pub(super) message: String,
+    /// When time alone will change it.
+    pub(super) next: Next,
+}
+
+pub(super) fn report(issuer: &Issuer, offer: &Result<Offer<'_>, Unready>, now: Timestamp) -> Report {
+    let mut report = match offer {
+        Ok(offer) => ready(offer, now),
+        Err(why) => Report {
+            status: ClusterIssuerStatus::default(),
+            reason: why.reason(),
+            message: why.to_string(),
+            next: Next::OnChange,
+        },
+    };
+    report.status.conditions.clone_from(&issuer.status.conditions);
+    let mut conditions =
+        Writer { conditions: &mut report.status.conditions, generation: issuer.identity.generation, now };
+    conditions.set(READY, offer.is_ok(), report.reason, &report.message);
+    report
+}
+
+fn ready(offer: &Offer<'_>, now: Timestamp) -> Report {
+    let (label, chain) = (&offer.ca.label, &offer.ca.chain);
+    let profiles = offer.profiles().map(|profile| ProfileStatus {
+        name: profile.name.clone(),
+        expiry: duration::format(profile.expiry),
+        backdate: duration::format(profile.backdate),
+        usages: profile.usage_names.clone(),
+    });
+    let status = ClusterIssuerStatus {
+        conditions: Vec::new(),
+        issuer_key_id: Some(chain.key_id().to_owned()),
+        ca_certificate: Some(chain.pem().to_owned()),
+        root_certificate: Some(chain.root_pem().to_owned()),
+        ca_not_after: Some(api_time(chain.not_after())),
+        profiles: Some(profiles.collect()),
+    };
+    let end = chain.not_after();
+    let longest = offer.profiles().map(|profile| offer.longest_lifetime(profile)).max().unwrap_or_default();
+    let warning_time = end.checked_sub(longest).unwrap_or(Timestamp::MIN);
+    if now < warning_time {
+        let message = format!("CA {label} is loaded and valid until {end}");
+        return Report { status, reason: LOADED, message, next: Next::At(warning_time) };
+    }
+    let longest = duration::format(longest);
+    let message =
+        format!("CA {label} ends at {end}, which cuts short certificates of {longest}; renew the CA");
+    Report { status, reason: "CAExpiring", message, next: Next::At(end) }
+}
+
+#[cfg(test)]
+mod tests {
+    use jiff::SignedDuration;
+    use serde_json::json;
+
+    use super::*;
+    use crate::testing::{AUTHORITY, issuer};
+
+    #[test]
+    fn the_first_problem_is_the_reason() {
+        let end = AUTHORITY["kubeca.svc"].chain.not_after();
+        let (bad_policy, hours) = (json!({ "allowedURIs": ["("] }), SignedDuration::from_hours);
+        let second = SignedDuration::from_secs(1);
+        for (spec, now, reason, next) in [
+            (json!({ "issuerLabel": "x", "profiles": ["y"] }), end, "IssuerNotFound", Next::OnChange),
+            (json!({ "profiles": ["y"], "policy": bad_policy }), end, "ProfileNotFound", Next::OnChange),
+            (json!({ "defaultProfile": "y" }), end, "ProfileNotFound", Next::OnChange),
+            (json!({ "policy": bad_policy }), end, "InvalidPolicy", Next::OnChange),
+            (json!({ "profiles": 7 }), end, "InvalidPolicy", Next::OnChange),
+            (json!({}), end, "CAExpired", Next::OnChange),
+            (json!({}), end - second, "CAExpiring", Next::At(end)),
+            (json!({}), end - hours(8760), "CAExpiring", Next::At(end)),
+            (json!({}), end - hours(8760) - second, "Loaded", Next::At(end - hours(8760))),
+            (json!({ "profiles": ["peer-24h"] }), end - hours(25), "Loaded", Next::At(end - hours(24))),
+            (
+                json!({ "policy": { "maxDuration": "1h" } }),
+                end - hours(2),
+                "Loaded",
+                Next::At(end - hours(1)),
+            ),
+        ] {
+            let issuer = issuer(spec.clone());
+            let got = report(&issuer, &issuer.offer(&AUTHORITY, now), now);
+            assert_eq!((got.reason, got.next), (reason, next), "{spec}");
+            let is_ready = ["Loaded", "CAExpiring"].contains(&reason);
+            assert_eq!(common::conditions::is_true(&got.status.conditions, READY), is_ready, "{spec}");
+            assert_eq!(got.status.root_certificate.is_some(), is_ready, "{spec}");
+        }
+    }
+}

@@ -1,0 +1,136 @@
+//! The `kubeca_` metrics.
+
+use std::fmt;
+use std::sync::{Arc, Mutex, Weak};
+use std::time::Duration;
+
+use api::kubeca::READY;
+use common::{conditions, lock};
+use k8s_openapi::apimachinery::pkg::apis::meta::v1::Time;
+use prometheus_client::collector::Collector;
+use prometheus_client::encoding::DescriptorEncoder;
+use prometheus_client::metrics::MetricType;
+use prometheus_client::metrics::counter::Counter;
+use prometheus_client::metrics::family::Family;
+use prometheus_client::metrics::histogram::{Histogram, exponential_buckets};
+use prometheus_client::registry::Registry;
+
+use crate::cluster::Cluster;
+
+type Labels<const N: usize> = [(&'static str, String); N];
+
+#[derive(Clone)]
+pub(crate) struct Metrics {
+    issuances: Family<Labels<4>, Counter>,
+    seconds: Family<Labels<2>, Histogram, fn() -> Histogram>,
+    cluster: Arc<Mutex<Weak<Cluster>>>,
+}
+
+impl Metrics {
+    pub(crate) fn register(registry: &mut Registry) -> Self {
+        let metrics = Self {
+            issuances: Family::default(),
+            seconds: Family::new_with_constructor(|| Histogram::new(exponential_buckets(0.005, 2.0, 12))),
+            cluster: Arc::default(),
+        };
+        registry.register("kubeca_issuance", "Attempts to issue a certificate", metrics.issuances.clone());
+        let help = "Time from making a key to having stored its certificate";
+        registry.register("kubeca_issuance_duration_seconds", help, metrics.seconds.clone());
+        registry.register_collector(Box::new(Gauges(metrics.cluster.clone())));
+        metrics
+    }
+
+    /// Has the gauges describe `cluster` for as long as it lives, which is one term as the leader.
+    pub(crate) fn describe(&self, cluster: &Arc<Cluster>) {
+        *lock(&self.cluster) = Arc::downgrade(cluster);
+    }
+
+    pub(crate) fn count(&self, issuer: &str, profile: &str, trigger: &str, result: &str) {
+        let labels = [("issuer", issuer), ("profile", profile), ("trigger", trigger), ("result", result)];
+        self.issuances.get_or_create(&labels.map(|(label, value)| (label, value.to_owned()))).inc();
+    }
+
+    pub(crate) fn time(&self, issuer: &str, profile: &str, took: Duration) {
+        let labels = [("issuer", issuer.to_owned()), ("profile", profile.to_owned())];
+        self.seconds.get_or_create(&labels).observe(took.as_secs_f64());
+    }
+}
+
+/// Read from the caches at each scrape, so they cost no memory and no series outlives its object.
+#[derive(Debug)]
+struct Gauges(Arc<Mutex<Weak<Cluster>>>);
+
+impl Collector for Gauges {
+    fn encode(&self, mut encoder: DescriptorEncoder<'_>) -> fmt::Result {
+        let cluster = lock(&self.0).upgrade();
+        let mut leader = encoder.encode_descriptor(
+            "kubetrust_leader",
+            "1 on the replica at work",
+            None,
+            MetricType::Gauge,
+        )?;
+        leader.encode_gauge(&i64::from(cluster.is_some()))?;
+        let Some(cluster) = cluster else { return Ok(()) };
+        let (certificates, issuers) = (cluster.certificates.all(), cluster.issuers.all());
+
+        let ends = certificates.iter().filter_map(|(key, it)| {
+            let issuer = issuers.iter().find(|(name, _)| name.name() == it.spec.issuer_ref.name);
+            let profile = it.profile(issuer.map(|(_, issuer)| &issuer.spec)).unwrap_or_default();
+            let issuer = it.spec.issuer_ref.name.as_str();
+            let labels = [
+                ("namespace", key.namespace()),
+                ("name", key.name()),
+                ("issuer", issuer),
+                ("profile", profile),
+            ];
+            Some((labels, second(it.status.not_after.as_ref())?))
+        });
+        gauge(
+            &mut encoder,
+            "kubeca_certificate_expiration_timestamp_seconds",
+            "When the certificate ends",
+            ends,
+        )?;
+
+        let named = || {
+            certificates
+                .iter()
+                .map(|(key, it)| ([("namespace", key.namespace()), ("name", key.name())], &it.status))
+        };
+        let renewals =
+            named().filter_map(|(labels, status)| Some((labels, second(status.renewal_time.as_ref())?)));
+        gauge(
+            &mut encoder,
+            "kubeca_certificate_renewal_timestamp_seconds",
+            "When it will be renewed",
+            renewals,
+        )?;
+        let ready =
+            named().map(|(labels, status)| (labels, conditions::is_true(&status.conditions, READY).into()));
+        gauge(&mut encoder, "kubeca_certificate_ready", "1 if the Certificate is Ready", ready)?;
+
+        let ends = issuers.iter().filter_map(|(key, it)| {
+            Some(([("issuer", key.name())], second(it.status.ca_not_after.as_ref())?))
+        });
+        gauge(
+            &mut encoder,
+            "kubeca_clusterissuer_ca_expiration_timestamp_seconds",
+            "When the CA's chain ends",
+            ends,
+        )
+    }
+}
+
+fn second(time: Option<&Time>) -> Option<i64> {
+    Some(time?.0.as_second())
+}
+
+fn gauge<'a, const N: usize>(
+    encoder: &mut DescriptorEncoder<'_>,
+    name: &str,
+    help: &str,
+    mut series: impl Iterator<Item = ([(&'static str, &'a str); N], i64)>,
+) -> fmt::Result {
+    let mut family = encoder.encode_descriptor(name, help, None, MetricType::Gauge)?;
+    series.try_for_each(|(labels, value)| family.encode_family(&labels)?.encode_gauge(&value))
+}

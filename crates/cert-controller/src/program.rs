@@ -1,0 +1,212 @@
+//! The program's life: load files, wait for what it needs, stand by, lead, and stop.
+
+use std::future::pending;
+use std::sync::Arc;
+use std::time::Duration;
+
+use anyhow::{Result, anyhow, ensure};
+use api::kubeca::{Certificate, ClusterIssuer};
+use common::events::Recorder;
+use common::lease::Election;
+use common::preflight::{self, Missing, Right};
+use common::process::Process;
+use common::{Clock, Key, lock, workqueue};
+use k8s_openapi::api::coordination::v1::Lease;
+use k8s_openapi::api::core::v1::{ConfigMap, Namespace, Secret, Service};
+use k8s_openapi::api::events::v1::Event;
+use tokio::time::{sleep, timeout};
+use tracing::{info, warn};
+
+use crate::ca::{self, Authority, embedded};
+use crate::cluster::{Cluster, Context};
+use crate::flags::Flags;
+use crate::issuer::default::DefaultIssuer;
+use crate::metrics::Metrics;
+use crate::{PROGRAM, certificate, issuer};
+
+/// With the release of the Lease, these stay within a pod's default 30 seconds of grace.
+const WORK_DRAIN: Duration = Duration::from_secs(15);
+const EVENT_DRAIN: Duration = Duration::from_secs(5);
+
+pub(crate) async fn run(flags: &Flags, clock: Clock) -> Result<()> {
+    ensure!(flags.enable_operator, "--enable-operator=false leaves nothing to run");
+    let configured = ca::config::from_flags(flags.ca_cfg.as_deref(), flags.hsm_cfg.as_deref())?;
+    let default_issuer = flags.default_issuer.as_deref().map(DefaultIssuer::load).transpose()?;
+
+    let process = Process::start(PROGRAM, &flags.process(), clock).await?;
+    info!(version = env!("CARGO_PKG_VERSION"), namespace = process.namespace, "starting");
+    let (events, sending) = Recorder::new(&process);
+    let sending = tokio::spawn(sending);
+    let metrics = Metrics::register(&mut lock(&process.registry));
+    let queue_metrics = workqueue::Metrics::register(&mut lock(&process.registry));
+    let mut election =
+        flags.enable_leader_election.then(|| Election::new(&process, &flags.leader_election_id));
+
+    let program = Program { flags, process, configured, default_issuer, events, metrics, queue_metrics };
+    let outcome = program.serve(election.as_mut()).await;
+    if let Some(election) = election {
+        election.release().await;
+    }
+    drop(program);
+    if timeout(EVENT_DRAIN, sending).await.is_err() {
+        warn!("some events were not sent; they are in the log only");
+    }
+    outcome
+}
+
+struct Program<'a> {
+    flags: &'a Flags,
+    process: Process,
+    /// `None` on the embedded CA.
+    configured: Option<Authority>,
+    default_issuer: Option<DefaultIssuer>,
+    events: Recorder,
+    metrics: Metrics,
+    queue_metrics: workqueue::Metrics,
+}
+
+impl Program<'_> {
+    async fn serve(&self, election: Option<&mut Election>) -> Result<()> {
+        let shutdown = &self.process.shutdown;
+        let Some(mut authority) = shutdown.run_until_cancelled(self.prepare()).await else { return Ok(()) };
+        let Some(election) = election else { return self.lead(authority).await };
+        while shutdown.run_until_cancelled(election.win()).await.is_some() {
+            let term = async {
+                self.refresh(&mut authority).await;
+                self.lead(authority.clone()).await
+            };
+            tokio::select! {
+                biased;
+                () = election.hold() => self.process.set_ready(),
+                outcome = term => return outcome,
+            }
+        }
+        Ok(())
+    }
+
+    /// Waits for the CRDs, the rights and the CA. Every replica does, so that a standby is ready to sign.
+    async fn prepare(&self) -> Authority {
+        let Self { process, flags, .. } = self;
+        process.insist(|| self.preflight()).await;
+        let (secret, client) = (self.ca_secret(), &process.client);
+        let authority = match &self.configured {
+            Some(authority) => authority.clone(),
+            None => {
+                process
+                    .insist(|| embedded::load_or_create(client, &secret, flags.new_ca, process.clock.now()))
+                    .await
+            }
+        };
+        for ca in authority.values() {
+            info!(label = ca.label, key_id = ca.chain.key_id(), not_after = %ca.chain.not_after(), "loaded a CA");
+        }
+        process.set_ready();
+        authority
+    }
+
+    async fn preflight(&self) -> Result<(), Missing> {
+        let Process { client, namespace, .. } = &self.process;
+        preflight::crd::<Certificate>(client, PROGRAM).await?;
+        preflight::crd::<ClusterIssuer>(client, PROGRAM).await?;
+        let mut rights = vec![
+            Right::to::<Certificate>(&["get", "list", "watch"]),
+            Right::to::<Certificate>(&["patch"]).on_status(),
+            Right::to::<ClusterIssuer>(&["get", "list", "watch"]),
+            Right::to::<ClusterIssuer>(&["patch"]).on_status(),
+            Right::to::<Secret>(&["get", "list", "watch", "create", "patch"]),
+            Right::to::<ConfigMap>(&["get", "list", "watch", "create", "patch", "delete"]),
+            Right::to::<Namespace>(&["list", "watch"]),
+            Right::to::<Service>(&["list", "watch"]),
+            Right::to::<Event>(&["create"]),
+        ];
+        if self.flags.enable_leader_election {
+            rights.push(Right::to::<Lease>(&["create"]).in_namespace(namespace));
+            rights.push(
+                Right::to::<Lease>(&["get", "update"])
+                    .in_namespace(namespace)
+                    .named(&self.flags.leader_election_id),
+            );
+        }
+        if let Some(issuer) = &self.default_issuer {
+            rights.push(Right::to::<ClusterIssuer>(&["create", "patch"]).named(issuer.key().name()));
+        }
+        preflight::rights(client, &rights).await
+    }
+
+    /// The embedded CA may have been restored or made anew while this replica stood by.
+    async fn refresh(&self, authority: &mut Authority) {
+        if self.configured.is_some() {
+            return;
+        }
+        let (secret, process) = (self.ca_secret(), &self.process);
+        let read = || async {
+            match embedded::load(&process.client, &secret).await {
+                Err(embedded::Error::Api(error)) => Err(error),
+                other => Ok(other),
+            }
+        };
+        match process.shutdown.run_until_cancelled(process.insist(read)).await {
+            Some(Ok(Some(stored))) => *authority = stored,
+            Some(Ok(None)) => {
+                warn!("the CA Secret {secret} is gone; signing from memory, but restore it before a restart")
+            }
+            Some(Err(error)) => warn!("signing from memory: {error}"),
+            None => {}
+        }
+        process.set_ready();
+    }
+
+    fn ca_secret(&self) -> Key {
+        Key::new(&self.process.namespace, &self.flags.ca_secret)
+    }
+
+    /// Does the work until shutdown. Dropping this stops it at once.
+    async fn lead(&self, authority: Authority) -> Result<()> {
+        let Process { client, clock, shutdown, .. } = &self.process;
+        let queue = |name| workqueue::new(name, clock.clone(), self.queue_metrics.clone());
+        let (certificate_queue, certificate_worker) = queue(certificate::CONTROLLER_NAME);
+        let (issuer_queue, issuer_worker) = queue(issuer::CONTROLLER_NAME);
+        let cluster = Cluster::new(certificate_queue, issuer_queue);
+        let mut watches = cluster.follow(client);
+        self.metrics.describe(&cluster);
+
+        let context = Arc::new(Context {
+            client: client.clone(),
+            clock: clock.clone(),
+            events: self.events.clone(),
+            metrics: self.metrics.clone(),
+            authority,
+            cluster,
+            cluster_domain: self.flags.cluster_domain.clone(),
+        });
+        let (certificates, issuers) =
+            (certificate::Reconciler::new(context.clone()), issuer::Reconciler::new(context.clone()));
+        let concurrency = self.flags.max_concurrent_reconciles.into();
+        let work = async {
+            shutdown.run_until_cancelled(context.cluster.synced()).await;
+            tokio::join!(
+                certificate_worker.run(concurrency, shutdown, |key| certificates.clone().reconcile(key)),
+                issuer_worker.run(concurrency, shutdown, |key| issuers.clone().reconcile(key)),
+            )
+        };
+        let out_of_time = async {
+            shutdown.cancelled().await;
+            sleep(WORK_DRAIN).await;
+        };
+        tokio::select! {
+            _ = work => Ok(()),
+            () = out_of_time => Ok(()),
+            () = self.apply_default_issuer() => Ok(()),
+            Some(ended) = watches.join_next() => Err(anyhow!("a watch has stopped: {ended:?}")),
+        }
+    }
+
+    /// Runs beside the work, so that a refused manifest does not stop renewals. It never returns.
+    async fn apply_default_issuer(&self) {
+        if let Some(issuer) = &self.default_issuer {
+            self.process.insist(|| issuer.apply(&self.process.client)).await;
+            self.process.set_ready();
+        }
+        pending().await
+    }
+}

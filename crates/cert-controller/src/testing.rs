@@ -1,0 +1,47 @@
+//! Fixtures for unit tests.
+
+use std::sync::LazyLock;
+
+use jiff::{SignedDuration, Timestamp};
+use kube::api::DynamicObject;
+use serde_json::{Value, json};
+
+use crate::ca::{Authority, embedded};
+use crate::issuer::Issuer;
+
+/// An embedded CA, made on the day of [`at`].
+pub(crate) static AUTHORITY: LazyLock<Authority> = LazyLock::new(|| embedded::for_tests(at("00:00:00")));
+
+/// A time on the day that all tests share.
+pub(crate) fn at(time: &str) -> Timestamp {
+    format!("2030-06-15T{time}Z").parse().unwrap()
+}
+
+pub(crate) fn span(text: &str) -> SignedDuration {
+    api::duration::parse(text).unwrap()
+}
+
+pub(crate) fn object(json: Value) -> DynamicObject {
+    serde_json::from_value(json).unwrap()
+}
+
+/// A ClusterIssuer on [`AUTHORITY`], unless `spec` says otherwise.
+pub(crate) fn issuer(spec: Value) -> Issuer {
+    let spec = merged(json!({ "issuerLabel": "kubeca.svc" }), &spec);
+    Issuer::summarise(object(json!({ "metadata": { "name": "ca" }, "spec": spec })))
+}
+
+/// `base` after the merge patch `patch`.
+pub(crate) fn merged(mut base: Value, patch: &Value) -> Value {
+    let Some(changes) = patch.as_object() else { return patch.clone() };
+    if !base.is_object() {
+        base = json!({});
+    }
+    for (key, change) in changes {
+        let old = base.as_object_mut().unwrap().remove(key).unwrap_or_default();
+        if !change.is_null() {
+            base[key] = merged(old, change);
+        }
+    }
+    base
+}

@@ -1,0 +1,56 @@
+//! The program as a user starts it, without a cluster.
+
+use std::process::Command;
+
+/// The exit code, standard output and standard error.
+fn run(args: &[&str]) -> (Option<i32>, String, String) {
+    let mut command = Command::new(env!("CARGO_BIN_EXE_cert-controller"));
+    for name in ["KUBECONFIG", "KUBERNETES_SERVICE_HOST", "KUBERNETES_SERVICE_PORT", "POD_NAMESPACE"] {
+        command.env_remove(name);
+    }
+    let output =
+        command.args(["-metrics-addr=0", "-health-probe-addr", "0"]).args(args).output().expect("it runs");
+    let text = |bytes: &[u8]| String::from_utf8_lossy(bytes).into_owned();
+    (output.status.code(), text(&output.stdout), text(&output.stderr))
+}
+
+#[test]
+fn a_bad_flag_or_file_ends_start_up_with_one_line_naming_it() {
+    let not_yaml = concat!(env!("CARGO_MANIFEST_DIR"), "/Cargo.toml");
+    for (args, code, named) in [
+        (&["-ca-cgf", "x"][..], 2, "--ca-cgf"),
+        (&["-debug=perhaps"], 2, "--debug"),
+        (&["-ca-cfg"], 2, "--ca-cfg"),
+        (&["-max-concurrent-reconciles", "0"], 2, "--max-concurrent-reconciles"),
+        (&["-cluster-domain", "Cluster.Local."], 2, "--cluster-domain"),
+        (&["--log-format=xml"], 2, "--log-format"),
+        (&["-ca-cfg", "/absent/ca.yaml"], 1, "ca-config /absent/ca.yaml: No such file"),
+        (&["-ca-cfg", not_yaml], 1, "Cargo.toml"),
+        (&["-hsm-cfg", "/absent/hsm.json"], 1, "--hsm-cfg /absent/hsm.json"),
+        (&["-default-issuer", "/absent/issuer.yaml"], 1, "--default-issuer /absent/issuer.yaml"),
+        (&["-enable-operator=false"], 1, "--enable-operator"),
+        (&["-kubeconfig", "/absent/config"], 1, "--kubeconfig /absent/config"),
+        (&["-kubeconfig", not_yaml], 1, "Cargo.toml"),
+        (&["-hsm-cfg=inmem", "-disable-csr-signer", "-enable-leader-election=false"], 1, "give --kubeconfig"),
+    ] {
+        let (status, _, error) = run(args);
+        assert!(
+            status == Some(code) && error.contains(named) && error.lines().count() == 1,
+            "{args:?}: {error}"
+        );
+    }
+}
+
+#[test]
+fn version_help_and_crds_need_no_cluster() {
+    assert_eq!(run(&["-version"]).1, format!("cert-controller {}\n", env!("CARGO_PKG_VERSION")));
+    let (status, help, _) = run(&["-help"]);
+    assert!(
+        status == Some(0) && help.starts_with("A private CA") && help.contains("--ca-cfg <FILE>"),
+        "{help}"
+    );
+
+    let crds: Vec<serde_json::Value> = serde_saphyr::from_multiple(&run(&["crds"]).1).unwrap();
+    let names: Vec<_> = crds.iter().map(|crd| &crd["metadata"]["name"]).collect();
+    assert_eq!(names, ["certificates.kubeca.effectivesecurity", "clusterissuers.kubeca.effectivesecurity"]);
+}
