@@ -1,0 +1,72 @@
+# The least that cert-controller needs. Tests, the demo and the benchmark all run it with these rights.
+apiVersion: v1
+kind: Namespace
+metadata:
+  name: kubetrust-cert-controller
+---
+apiVersion: v1
+kind: ServiceAccount
+metadata:
+  name: cert-controller
+  namespace: kubetrust-cert-controller
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRole
+metadata:
+  name: kubetrust-cert-controller
+rules:
+  - apiGroups: [kubeca.effectivesecurity]
+    resources: [certificates, clusterissuers]
+    verbs: [get, list, watch]
+  - apiGroups: [kubeca.effectivesecurity]
+    resources: [certificates/status, clusterissuers/status]
+    verbs: [patch]
+  - apiGroups: [""]
+    resources: [secrets]
+    verbs: [get, list, watch, create, patch]
+  - apiGroups: [""]
+    resources: [configmaps]
+    verbs: [get, list, watch, create, patch, delete]
+  - apiGroups: [""]
+    resources: [namespaces, services]
+    verbs: [list, watch]
+  - apiGroups: [events.k8s.io]
+    resources: [events]
+    verbs: [create]
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRoleBinding
+metadata:
+  name: kubetrust-cert-controller
+roleRef:
+  apiGroup: rbac.authorization.k8s.io
+  kind: ClusterRole
+  name: kubetrust-cert-controller
+subjects:
+  - kind: ServiceAccount
+    name: cert-controller
+    namespace: kubetrust-cert-controller
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: Role
+metadata:
+  name: leader-election
+  namespace: kubetrust-cert-controller
+rules:
+  - apiGroups: [coordination.k8s.io]
+    resources: [leases]
+    verbs: [get, create, update]
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: RoleBinding
+metadata:
+  name: leader-election
+  namespace: kubetrust-cert-controller
+roleRef:
+  apiGroup: rbac.authorization.k8s.io
+  kind: Role
+  name: leader-election
+subjects:
+  - kind: ServiceAccount
+    name: cert-controller
+    namespace: kubetrust-cert-controller

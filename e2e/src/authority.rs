@@ -1,0 +1,119 @@
+//! Throwaway certificate authorities, made without the code under test.
+
+use anyhow::Result;
+use jiff::{SignedDuration, Timestamp};
+use openssl::asn1::Asn1Time;
+use openssl::bn::BigNum;
+use openssl::ec::{EcGroup, EcKey};
+use openssl::hash::MessageDigest;
+use openssl::nid::Nid;
+use openssl::pkey::{PKey, Private};
+use openssl::x509::extension::{
+    AuthorityKeyIdentifier, BasicConstraints, ExtendedKeyUsage, KeyUsage, SubjectAlternativeName,
+    SubjectKeyIdentifier,
+};
+use openssl::x509::{X509, X509Builder, X509Name};
+
+use crate::sandbox::random;
+
+/// Outlasts any test, and a cluster that someone leaves running.
+const LIFETIME: SignedDuration = SignedDuration::from_hours(2 * 365 * 24);
+/// Earlier than the backdating of any leaf that a test signs with one of these.
+const BACKDATE: SignedDuration = SignedDuration::from_hours(24);
+
+/// A P-256 key and its certificate.
+#[derive(Clone)]
+pub struct Credential {
+    /// The certificate.
+    pub certificate: X509,
+    /// The certificate's private key.
+    pub key: PKey<Private>,
+}
+
+impl Credential {
+    /// A self-signed CA.
+    pub fn root(common_name: &str) -> Result<Self> {
+        Draft::new(&[("CN", common_name)])?.authority()?.sign(None)
+    }
+
+    /// A CA signed by this one.
+    pub fn intermediate(&self, common_name: &str) -> Result<Self> {
+        Draft::new(&[("CN", common_name)])?.authority()?.sign(Some(self))
+    }
+
+    /// A leaf for both ends of TLS that names `localhost` and `127.0.0.1`. The subject is given as pairs
+    /// such as `("O", "system:masters")`.
+    pub fn leaf(&self, subject: &[(&str, &str)]) -> Result<Self> {
+        Draft::new(subject)?.loopback()?.sign(Some(self))
+    }
+
+    /// The certificate as PEM.
+    pub fn certificate_pem(&self) -> Result<Vec<u8>> {
+        Ok(self.certificate.to_pem()?)
+    }
+
+    /// The key as SEC1 PEM, the only form from which the API server takes a public key too.
+    pub fn key_pem(&self) -> Result<Vec<u8>> {
+        Ok(self.key.ec_key()?.private_key_to_pem()?)
+    }
+}
+
+struct Draft {
+    builder: X509Builder,
+    subject: X509Name,
+    key: PKey<Private>,
+}
+
+impl Draft {
+    fn new(fields: &[(&str, &str)]) -> Result<Self> {
+        let curve = EcGroup::from_curve_name(Nid::X9_62_PRIME256V1)?;
+        let key = PKey::from_ec_key(EcKey::generate(&curve)?)?;
+        let mut subject = X509Name::builder()?;
+        for (field, value) in fields {
+            subject.append_entry_by_text(field, value)?;
+        }
+        let subject = subject.build();
+        let serial = BigNum::from_slice(&random()?.to_be_bytes())?.to_asn1_integer()?;
+        let not_before = Asn1Time::from_unix((Timestamp::now() - BACKDATE).as_second())?;
+        let not_after = Asn1Time::from_unix((Timestamp::now() + LIFETIME).as_second())?;
+
+        let mut builder = X509::builder()?;
+        builder.set_version(2)?;
+        builder.set_serial_number(&serial)?;
+        builder.set_subject_name(&subject)?;
+        builder.set_not_before(&not_before)?;
+        builder.set_not_after(&not_after)?;
+        builder.set_pubkey(&key)?;
+        builder.append_extension(SubjectKeyIdentifier::new().build(&builder.x509v3_context(None, None))?)?;
+        Ok(Self { builder, subject, key })
+    }
+
+    fn authority(mut self) -> Result<Self> {
+        self.builder.append_extension(BasicConstraints::new().critical().ca().build()?)?;
+        self.builder.append_extension(KeyUsage::new().critical().key_cert_sign().crl_sign().build()?)?;
+        Ok(self)
+    }
+
+    fn loopback(mut self) -> Result<Self> {
+        let context = self.builder.x509v3_context(None, None);
+        let names = SubjectAlternativeName::new().dns("localhost").ip("127.0.0.1").build(&context)?;
+        self.builder.append_extension(names)?;
+        self.builder.append_extension(KeyUsage::new().critical().digital_signature().build()?)?;
+        self.builder.append_extension(ExtendedKeyUsage::new().server_auth().client_auth().build()?)?;
+        Ok(self)
+    }
+
+    fn sign(mut self, issuer: Option<&Credential>) -> Result<Credential> {
+        match issuer {
+            Some(issuer) => {
+                let context = self.builder.x509v3_context(Some(&issuer.certificate), None);
+                let key_id = AuthorityKeyIdentifier::new().keyid(true).build(&context)?;
+                self.builder.append_extension(key_id)?;
+                self.builder.set_issuer_name(issuer.certificate.subject_name())?;
+            }
+            None => self.builder.set_issuer_name(&self.subject)?,
+        }
+        self.builder.sign(issuer.map_or(&self.key, |issuer| &issuer.key), MessageDigest::sha256())?;
+        Ok(Credential { certificate: self.builder.build(), key: self.key })
+    }
+}

@@ -1,0 +1,154 @@
+//! A Kubernetes control plane without nodes, and what tests do with one.
+
+use std::path::{Path, PathBuf};
+use std::sync::atomic::{AtomicUsize, Ordering};
+
+use anyhow::{Context, Result};
+use k8s_openapi::api::core::v1::Namespace;
+use kube::api::{DynamicObject, ObjectMeta, PostParams};
+use kube::{Api, Client, Config, ResourceExt};
+use serde_json::{Value, json};
+
+use crate::authority::Credential;
+use crate::daemons::{ApiServer, Etcd, start_controller_manager};
+use crate::kubeconfig::{self, User};
+use crate::sandbox::{Process, Sandbox};
+use crate::{binaries, manifests, objects};
+
+/// A year, so that a cluster left running keeps working.
+const TOKEN_SECONDS: u32 = 365 * 24 * 3600;
+
+/// How to start a [`ControlPlane`].
+#[derive(Clone, Debug)]
+pub struct Options {
+    /// CustomResourceDefinitions as YAML. They are established before the controller manager starts,
+    /// which would otherwise take most of a minute to begin collecting what their objects own.
+    pub crds: String,
+    /// Whether to run kube-controller-manager, which collects garbage and empties deleted namespaces.
+    pub controller_manager: bool,
+    /// The folder for data and logs, by default a temporary one. It must not exist, and is removed.
+    pub dir: Option<PathBuf>,
+}
+
+impl Default for Options {
+    fn default() -> Self {
+        Self { crds: String::new(), controller_manager: true, dir: None }
+    }
+}
+
+/// Real etcd, kube-apiserver and kube-controller-manager on free loopback ports.
+///
+/// Its processes and files go when it is dropped or its process ends, even by SIGKILL.
+pub struct ControlPlane {
+    controller_manager: Option<Process>,
+    api_server: ApiServer,
+    etcd: Etcd,
+    ca: Credential,
+    admin: Config,
+    namespaces: AtomicUsize,
+    pub(crate) sandbox: Sandbox,
+}
+
+impl ControlPlane {
+    /// Starts the control plane and waits until it works.
+    pub async fn start(options: Options) -> Result<Self> {
+        let sandbox = Sandbox::new(options.dir.as_deref())?;
+        let ca = Credential::root("kubetrust test cluster")?;
+        let etcd = Etcd::start(&sandbox).await?;
+        let api_server = ApiServer::start(&sandbox, &ca, &etcd).await?;
+        let admin = kubeconfig::load(&api_server.kubeconfig).await?;
+        let client = Client::try_from(admin.clone())?;
+
+        manifests::apply(&client, &options.crds).await?;
+        let controller_manager = if options.controller_manager {
+            Some(start_controller_manager(&sandbox, &ca, &api_server.kubeconfig, client).await?)
+        } else {
+            None
+        };
+        Ok(Self { controller_manager, api_server, etcd, ca, admin, namespaces: AtomicUsize::new(1), sandbox })
+    }
+
+    /// A new administrator's client. It works only as long as the runtime that it was made on.
+    pub fn client(&self) -> Result<Client> {
+        Ok(Client::try_from(self.admin.clone())?)
+    }
+
+    /// The administrator's kubeconfig.
+    pub fn kubeconfig(&self) -> &Path {
+        &self.api_server.kubeconfig
+    }
+
+    /// The API server's URL.
+    pub fn url(&self) -> &str {
+        &self.api_server.url
+    }
+
+    /// The folder that goes with the control plane. Each program's output is in `logs/`.
+    pub fn dir(&self) -> &Path {
+        self.sandbox.dir()
+    }
+
+    /// The process ids of etcd, the API server and, if it runs, the controller manager.
+    pub fn pids(&self) -> Vec<u32> {
+        let processes = [&self.etcd.process, &self.api_server.process];
+        processes.into_iter().chain(&self.controller_manager).map(Process::pid).collect()
+    }
+
+    /// Writes a new file in [`dir`](Self::dir), with a name that ends in `name`.
+    pub fn write_file(&self, name: &str, content: impl AsRef<[u8]>) -> Result<PathBuf> {
+        self.sandbox.write(name, content)
+    }
+
+    /// Creates a namespace whose name starts with `prefix` and is unique, and returns that name.
+    pub async fn namespace(&self, prefix: &str) -> Result<String> {
+        // A fixed width keeps one name from being the start of another, which proxy rules would confuse.
+        let name = format!("{prefix}-{:04}", self.namespaces.fetch_add(1, Ordering::Relaxed));
+        let namespace = Namespace {
+            metadata: ObjectMeta { name: Some(name), ..Default::default() },
+            ..Default::default()
+        };
+        Ok(Api::all(self.client()?).create(&PostParams::default(), &namespace).await?.name_any())
+    }
+
+    /// Applies YAML documents as the administrator; see [`manifests::apply`].
+    pub async fn apply(&self, yaml: &str) -> Result<Vec<DynamicObject>> {
+        manifests::apply(&self.client()?, yaml).await
+    }
+
+    /// Applies a YAML file, or those of a folder in the order of their names.
+    pub async fn apply_path(&self, path: impl AsRef<Path>) -> Result<Vec<DynamicObject>> {
+        manifests::apply_path(&self.client()?, path.as_ref()).await
+    }
+
+    /// A bearer token for an existing ServiceAccount.
+    pub async fn token(&self, namespace: &str, account: &str) -> Result<String> {
+        let path = format!("/api/v1/namespaces/{namespace}/serviceaccounts/{account}/token");
+        let request = json!({ "spec": { "expirationSeconds": TOKEN_SECONDS } });
+        let reply: Value = objects::post(&self.client()?, &path, &request)
+            .await
+            .with_context(|| format!("cannot get a token for ServiceAccount {namespace}/{account}"))?;
+        Ok(reply["status"]["token"].as_str().context("the reply holds no token")?.to_owned())
+    }
+
+    /// Writes a kubeconfig that presents `token` at `url`: this control plane's, or a proxy's.
+    pub fn token_kubeconfig(&self, url: &str, token: &str) -> Result<PathBuf> {
+        self.write_file("token.kubeconfig", kubeconfig::render(url, &self.ca, &User::Token(token))?)
+    }
+
+    /// Runs kubectl as the administrator and returns what it printed.
+    pub async fn kubectl(&self, args: &[&str]) -> Result<String> {
+        let mut kubectl = binaries::command(binaries::tool("kubectl")?);
+        kubectl.arg("--kubeconfig").arg(self.kubeconfig());
+        // The default cache is in the user's home, and so are preferences that could change the output.
+        kubectl.arg("--cache-dir").arg(self.dir().join("kubectl-cache")).env("KUBERC", "off").args(args);
+        binaries::output(kubectl).await
+    }
+
+    /// Reaches the API server as nobody, and never repeats a request.
+    pub(crate) fn anonymous(&self) -> Config {
+        let mut config = self.admin.clone();
+        config.auth_info = Default::default();
+        config.default_retry = false;
+        config
+    }
+}

@@ -1,0 +1,111 @@
+//! Starts etcd, kube-apiserver and kube-controller-manager, without root and on loopback only.
+
+use std::net::SocketAddr;
+use std::path::{Path, PathBuf};
+use std::process::Command;
+
+use anyhow::{Result, ensure};
+use k8s_openapi::api::core::v1::ServiceAccount;
+use kube::{Api, Client};
+
+use crate::authority::Credential;
+use crate::binaries::{command, tool};
+use crate::kubeconfig::{self, User, client_from};
+use crate::ports::{self, START_ATTEMPTS};
+use crate::sandbox::{Process, Sandbox};
+
+pub(crate) struct Etcd {
+    pub(crate) process: Process,
+    url: String,
+}
+
+impl Etcd {
+    pub(crate) async fn start(sandbox: &Sandbox) -> Result<Self> {
+        let mut attempts = 1..START_ATTEMPTS;
+        loop {
+            let url = format!("http://{}", ports::free()?);
+            let mut etcd = command(tool("etcd")?);
+            etcd.arg("--data-dir").arg(sandbox.dir().join("etcd"));
+            etcd.args(["--listen-peer-urls", "http://127.0.0.1:0"]);
+            etcd.args(["--listen-client-urls", &url, "--advertise-client-urls", &url]);
+            // With one member, the election timeout only delays the start.
+            etcd.args(["--heartbeat-interval", "20", "--election-timeout", "200"]);
+            let process = sandbox.spawn("etcd", etcd)?;
+            // An answer on the port could come from another cluster's etcd; the log cannot.
+            let serving = process.wait_until("serving", || async {
+                ensure!(process.logs().contains("ready to serve client requests"), "it has not said so");
+                Ok(())
+            });
+            match serving.await {
+                Err(_) if process.lost_port() && attempts.next().is_some() => {}
+                outcome => return outcome.map(|()| Self { process, url }),
+            }
+        }
+    }
+}
+
+pub(crate) struct ApiServer {
+    pub(crate) process: Process,
+    pub(crate) url: String,
+    /// Holds a `system:masters` certificate.
+    pub(crate) kubeconfig: PathBuf,
+}
+
+impl ApiServer {
+    pub(crate) async fn start(sandbox: &Sandbox, ca: &Credential, etcd: &Etcd) -> Result<Self> {
+        let admin = ca.leaf(&[("O", "system:masters"), ("CN", "admin")])?;
+        let mut attempts = 1..START_ATTEMPTS;
+        loop {
+            let address = ports::free()?;
+            let url = format!("https://{address}");
+            let kubeconfig = sandbox
+                .write("admin.kubeconfig", kubeconfig::render(&url, ca, &User::Certificate(&admin))?)?;
+            let process = sandbox.spawn("kube-apiserver", Self::command(sandbox, ca, etcd, address)?)?;
+            let client = client_from(&kubeconfig).await?;
+            let ready = process.wait_until("ready", || async {
+                client.request_text(hyper::Request::get("/readyz").body(Vec::new())?).await?;
+                Ok(())
+            });
+            match ready.await {
+                Err(_) if process.lost_port() && attempts.next().is_some() => {}
+                outcome => return outcome.map(|()| Self { process, url, kubeconfig }),
+            }
+        }
+    }
+
+    fn command(sandbox: &Sandbox, ca: &Credential, etcd: &Etcd, address: SocketAddr) -> Result<Command> {
+        let serving = ca.leaf(&[("CN", "kube-apiserver")])?;
+        let token_key = sandbox.write("tokens.key", Credential::root("tokens")?.key_pem()?)?;
+        let mut server = command(tool("kube-apiserver")?);
+        server.args(["--etcd-servers", &etcd.url, "--authorization-mode", "RBAC"]);
+        server.args(["--bind-address", "127.0.0.1", "--secure-port", &address.port().to_string()]);
+        // Without these it needs a default route, and complains that its endpoint is on loopback.
+        server.args(["--advertise-address", "127.0.0.1", "--endpoint-reconciler-type", "none"]);
+        server.args(["--service-cluster-ip-range", "10.96.0.0/16"]);
+        server.arg("--tls-cert-file").arg(sandbox.write("apiserver.crt", serving.certificate_pem()?)?);
+        server.arg("--tls-private-key-file").arg(sandbox.write("apiserver.key", serving.key_pem()?)?);
+        server.arg("--client-ca-file").arg(sandbox.write("client-ca.crt", ca.certificate_pem()?)?);
+        server.args(["--service-account-issuer", "https://kubernetes.default.svc"]);
+        server.arg("--service-account-key-file").arg(&token_key);
+        server.arg("--service-account-signing-key-file").arg(&token_key);
+        Ok(server)
+    }
+}
+
+pub(crate) async fn start_controller_manager(
+    sandbox: &Sandbox,
+    ca: &Credential,
+    kubeconfig: &Path,
+    client: Client,
+) -> Result<Process> {
+    let mut manager = command(tool("kube-controller-manager")?);
+    manager.arg("--kubeconfig").arg(kubeconfig).args(["--secure-port", "0", "--leader-elect=false"]);
+    manager.arg("--cluster-signing-cert-file").arg(sandbox.write("signing.crt", ca.certificate_pem()?)?);
+    manager.arg("--cluster-signing-key-file").arg(sandbox.write("signing.key", ca.key_pem()?)?);
+    // It creates this folder, by default under /usr/libexec.
+    manager.arg("--flex-volume-plugin-dir").arg(sandbox.dir().join("volume-plugins"));
+    let process = sandbox.spawn("kube-controller-manager", manager)?;
+    let accounts = Api::<ServiceAccount>::namespaced(client, "default");
+    process.wait_until("at work", || async { Ok(accounts.get("default").await.map(drop)?) }).await?;
+    Ok(process)
+}
