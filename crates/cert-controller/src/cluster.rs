@@ -50,6 +50,8 @@ pub(crate) struct Cluster {
     pub(crate) bundles: Cache<Bundle>,
     pub(crate) namespaces: Cache<Namespace>,
     pub(crate) services: Cache<Service>,
+    /// Secrets labelled for adoption, watched only so that the label takes effect at once.
+    offers: Cache<()>,
     wiring: Arc<Wiring>,
 }
 
@@ -81,7 +83,13 @@ impl Cluster {
                 to.wake_certificates(to.by_service.get(key));
             }
         });
-        Arc::new(Self { certificates, issuers, secrets, bundles, namespaces, services, wiring })
+        let to = wiring.clone();
+        let offers = Cache::new(move |key, old, _| {
+            if old.is_none() {
+                to.wake_certificates(to.by_secret.get(key));
+            }
+        });
+        Arc::new(Self { certificates, issuers, secrets, bundles, namespaces, services, offers, wiring })
     }
 
     /// Starts the watches, which run until the result is dropped.
@@ -102,6 +110,8 @@ impl Cluster {
         watches.spawn(async move { this.namespaces.follow(api, "", summarise_namespace).await });
         let (this, api) = (self.clone(), Api::all(client.clone()));
         watches.spawn(async move { this.services.follow(api, "", summarise_service).await });
+        let (this, api) = (self.clone(), Api::<PartialObjectMeta<v1::Secret>>::all(client.clone()));
+        watches.spawn(async move { this.offers.follow(api, &format!("{}=true", keys::ADOPT), drop).await });
         watches
     }
 
@@ -113,6 +123,7 @@ impl Cluster {
         self.bundles.synced().await;
         self.namespaces.synced().await;
         self.services.synced().await;
+        self.offers.synced().await;
     }
 
     /// The live namespaces that hold a Certificate of `issuer`, or a Secret that it has filled.

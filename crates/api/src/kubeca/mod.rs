@@ -1,6 +1,7 @@
 //! `kubeca.effectivesecurity/v1alpha1`: Certificates, ClusterIssuers and the keys on what they own.
 
 #![allow(unreachable_pub, reason = "the KubeSchema derive makes a private copy of each public struct")]
+#![allow(clippy::duplicated_attributes, reason = "several printer columns have the same type")]
 
 mod certificate;
 mod cluster_issuer;

@@ -78,6 +78,12 @@ pub(super) fn is_new_refusal(old: &CertificateStatus, new: &CertificateStatus) -
     refusal(new).is_some() && refusal(new) != refusal(old)
 }
 
+/// Whether `status` tells of this refusal and of no leaf, so that a Secret's absence needs no new proof.
+pub(super) fn stands(status: &CertificateStatus, refusal: &Refusal) -> bool {
+    let ready = conditions::find(&status.conditions, READY);
+    status.serial_number.is_none() && ready.is_some_and(|ready| ready.message == refusal.to_string())
+}
+
 /// When time alone will change a Ready Certificate.
 pub(super) fn next_for_ready(request: &Request, status: &CertificateStatus) -> Next {
     Next::At(status.renewal_time.as_ref().map_or(request.ca.chain.not_after(), |time| time.0))

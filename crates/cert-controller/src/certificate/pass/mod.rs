@@ -20,7 +20,7 @@ use super::refusal::Refusal;
 use super::renewal::Trigger;
 use super::request::Request;
 use super::secret::{KEY_FILE, Stored, TYPE, Target};
-use super::status::Outcome;
+use super::status::{self, Outcome};
 use super::throttle::Throttle;
 use crate::cluster::Context;
 use crate::resource;
@@ -72,7 +72,9 @@ impl Pass<'_> {
         let is_cached = self.seen.stored.is_some();
         let outcome = match self.plan() {
             Plan::Keep(request, edit) if edit.is_empty() => self.apply(Plan::Keep(request, edit)).await?,
-            Plan::Refuse(refusal) if is_cached => self.apply(Plan::Refuse(refusal)).await?,
+            Plan::Refuse(refusal) if is_cached || status::stands(&self.seen.declared.status, &refusal) => {
+                self.apply(Plan::Refuse(refusal)).await?
+            }
             // For a new Certificate, a create that fails tells as much as a read would have.
             Plan::Issue(request, trigger) if is_new && !is_cached => match self.issue(request, trigger).await
             {
