@@ -32,7 +32,6 @@ down: ## Stop what `make up` started
 
 test: test-scripts ## Run every tier: scripts, unit and control plane
 	@scripts/setup build cluster
-	@$(BUILD)
 	@$(TEST)
 
 test-unit: ## Run the Rust tests that need no cluster

@@ -41,6 +41,12 @@ impl Credential {
         Draft::new(&[("CN", common_name)])?.authority()?.sign(Some(self))
     }
 
+    /// The same CA, by key and subject, in a certificate that ends after `lifetime`. That may be negative.
+    pub fn renewed(&self, issuer: Option<&Self>, lifetime: SignedDuration) -> Result<Self> {
+        let subject = self.certificate.subject_name().to_owned()?;
+        Draft::with(subject, self.key.clone(), lifetime)?.authority()?.sign(issuer)
+    }
+
     /// A leaf for both ends of TLS that names `localhost` and `127.0.0.1`. The subject is given as pairs
     /// such as `("O", "system:masters")`.
     pub fn leaf(&self, subject: &[(&str, &str)]) -> Result<Self> {
@@ -72,10 +78,13 @@ impl Draft {
         for (field, value) in fields {
             subject.append_entry_by_text(field, value)?;
         }
-        let subject = subject.build();
+        Self::with(subject.build(), key, LIFETIME)
+    }
+
+    fn with(subject: X509Name, key: PKey<Private>, lifetime: SignedDuration) -> Result<Self> {
         let serial = BigNum::from_slice(&random()?.to_be_bytes())?.to_asn1_integer()?;
         let not_before = Asn1Time::from_unix((Timestamp::now() - BACKDATE).as_second())?;
-        let not_after = Asn1Time::from_unix((Timestamp::now() + LIFETIME).as_second())?;
+        let not_after = Asn1Time::from_unix((Timestamp::now() + lifetime).as_second())?;
 
         let mut builder = X509::builder()?;
         builder.set_version(2)?;

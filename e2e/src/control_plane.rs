@@ -13,34 +13,26 @@ use crate::authority::Credential;
 use crate::daemons::{ApiServer, Etcd, start_controller_manager};
 use crate::kubeconfig::{self, User};
 use crate::sandbox::{Process, Sandbox};
-use crate::{binaries, manifests, objects};
+use crate::{Controller, binaries, manifests, objects};
 
 /// A year, so that a cluster left running keeps working.
 const TOKEN_SECONDS: u32 = 365 * 24 * 3600;
 
 /// How to start a [`ControlPlane`].
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, Default)]
 pub struct Options {
     /// CustomResourceDefinitions as YAML. They are established before the controller manager starts,
     /// which would otherwise take most of a minute to begin collecting what their objects own.
     pub crds: String,
-    /// Whether to run kube-controller-manager, which collects garbage and empties deleted namespaces.
-    pub controller_manager: bool,
     /// The folder for data and logs, by default a temporary one. It must not exist, and is removed.
     pub dir: Option<PathBuf>,
-}
-
-impl Default for Options {
-    fn default() -> Self {
-        Self { crds: String::new(), controller_manager: true, dir: None }
-    }
 }
 
 /// Real etcd, kube-apiserver and kube-controller-manager on free loopback ports.
 ///
 /// Its processes and files go when it is dropped or its process ends, even by SIGKILL.
 pub struct ControlPlane {
-    controller_manager: Option<Process>,
+    controller_manager: Process,
     api_server: ApiServer,
     etcd: Etcd,
     ca: Credential,
@@ -60,12 +52,14 @@ impl ControlPlane {
         let client = Client::try_from(admin.clone())?;
 
         manifests::apply(&client, &options.crds).await?;
-        let controller_manager = if options.controller_manager {
-            Some(start_controller_manager(&sandbox, &ca, &api_server.kubeconfig, client).await?)
-        } else {
-            None
-        };
+        let controller_manager =
+            start_controller_manager(&sandbox, &ca, &api_server.kubeconfig, client).await?;
         Ok(Self { controller_manager, api_server, etcd, ca, admin, namespaces: AtomicUsize::new(1), sandbox })
+    }
+
+    /// Starts one that serves cert-controller's kinds.
+    pub async fn for_certificates(dir: Option<PathBuf>) -> Result<Self> {
+        Self::start(Options { crds: Controller::crds().await?, dir }).await
     }
 
     /// A new administrator's client. It works only as long as the runtime that it was made on.
@@ -88,10 +82,9 @@ impl ControlPlane {
         self.sandbox.dir()
     }
 
-    /// The process ids of etcd, the API server and, if it runs, the controller manager.
+    /// The process ids of etcd, the API server and the controller manager.
     pub fn pids(&self) -> Vec<u32> {
-        let processes = [&self.etcd.process, &self.api_server.process];
-        processes.into_iter().chain(&self.controller_manager).map(Process::pid).collect()
+        [&self.etcd.process, &self.api_server.process, &self.controller_manager].map(Process::pid).to_vec()
     }
 
     /// Writes a new file in [`dir`](Self::dir), with a name that ends in `name`.

@@ -1,7 +1,7 @@
 //! The cluster harness: a real control plane on loopback, a proxy that injects faults in front of it,
 //! and our programs run as users run them.
 //!
-//! Nothing here links the programs' code. Objects are JSON, so a test sees what `kubectl` would see.
+//! This library uses none of the programs' code. Objects are JSON, so a test sees what `kubectl` would see.
 //!
 //! [`ControlPlane`], [`Proxy`] and [`Controller`] belong to no async runtime, so tests that each have
 //! their own can share them through a `static`. However the owning process ends, its child processes
@@ -15,6 +15,7 @@ mod daemons;
 mod kubeconfig;
 pub mod manifests;
 pub mod metrics;
+mod narrate;
 pub mod objects;
 mod ports;
 mod proxy;
@@ -25,6 +26,7 @@ mod wait;
 pub use control_plane::{ControlPlane, Options};
 pub use controller::{Controller, Launch};
 pub use kubeconfig::client_from;
+pub use narrate::step;
 pub use proxy::{ActiveRule, Exchange, Fault, Proxy, Rule};
 pub use sandbox::signal;
 pub use wait::{eventually, within};

@@ -3,10 +3,10 @@
 use anyhow::{Result, ensure};
 use hyper::Request;
 use hyper::header::CONTENT_TYPE;
-use kube::api::{ApiResource, DynamicObject};
+use kube::api::{ApiResource, DynamicObject, Patch, PatchParams};
 use kube::core::GroupVersionKind;
 use kube::{Api, Client};
-use serde_json::Value;
+use serde_json::{Value, json};
 
 use crate::eventually;
 
@@ -45,6 +45,24 @@ async fn ready_with(api: &Api<DynamicObject>, name: &str, field: &str, want: &st
         let ready = condition(&object, "Ready");
         let current = ready["observedGeneration"].as_i64() == object.metadata.generation;
         ensure!(current && ready[field] == want, "it is {ready}");
+        Ok(object)
+    })
+    .await
+}
+
+/// Asks for a renewal by setting the annotation to `value`.
+pub async fn request_renewal(certificates: &Api<DynamicObject>, name: &str, value: &str) -> Result<()> {
+    let patch = json!({ "metadata": { "annotations": { format!("{GROUP}/renew-requested"): value } } });
+    Ok(certificates.patch(name, &PatchParams::default(), &Patch::Merge(patch)).await.map(drop)?)
+}
+
+/// Waits until a Certificate is `Ready` with this revision, and returns it.
+pub async fn revision(certificates: &Api<DynamicObject>, name: &str, want: i64) -> Result<DynamicObject> {
+    eventually(&format!("{name} is Ready at revision {want}"), || async {
+        let object = certificates.get(name).await?;
+        let (status, ready) = (&object.data["status"], condition(&object, "Ready"));
+        let current = ready["observedGeneration"].as_i64() == object.metadata.generation;
+        ensure!(current && ready["status"] == "True" && status["revision"] == want, "its status is {status}");
         Ok(object)
     })
     .await

@@ -1,3 +1,8 @@
 //! Tests against a real control plane. They form one binary so that they can share clusters.
 
+#![allow(clippy::unwrap_used, reason = "a test's helpers fail the test by panicking, as the test does")]
+
+mod cert_controller;
+mod clusters;
+mod commands;
 mod harness;

@@ -6,10 +6,10 @@ mod proxy;
 mod tls;
 
 use anyhow::Result;
-use e2e::{ControlPlane, Options, Proxy};
+use e2e::{ControlPlane, Proxy};
 use tokio::sync::OnceCell;
 
-const WIDGETS: &str = "
+pub(crate) const WIDGETS: &str = "
 apiVersion: apiextensions.k8s.io/v1
 kind: CustomResourceDefinition
 metadata: {name: widgets.test.kubetrust.io}
@@ -21,12 +21,11 @@ spec:
     - {name: v1, served: true, storage: true, schema: {openAPIV3Schema: {type: object}}}
 ";
 
-async fn shared() -> Result<&'static (ControlPlane, Proxy)> {
-    static SHARED: OnceCell<(ControlPlane, Proxy)> = OnceCell::const_new();
+async fn shared() -> Result<&'static (&'static ControlPlane, Proxy)> {
+    static SHARED: OnceCell<(&ControlPlane, Proxy)> = OnceCell::const_new();
     let start = || async {
-        let plane = ControlPlane::start(Options { crds: WIDGETS.to_owned(), ..Options::default() }).await?;
-        let proxy = Proxy::start(&plane)?;
-        Ok((plane, proxy))
+        let plane = crate::clusters::shared().await?;
+        Ok((plane, Proxy::start(plane)?))
     };
     SHARED.get_or_try_init(start).await
 }

@@ -1,0 +1,62 @@
+//! The controller starts, and finds every Certificate waiting.
+
+use std::time::{Duration, Instant};
+
+use anyhow::{Result, ensure};
+use e2e::Controller;
+
+use crate::stage::{PATIENCE, Stage};
+use crate::usage;
+
+pub(crate) struct Burst {
+    /// From the start of the process until all are Ready.
+    pub(crate) seconds: f64,
+    /// The same until the last event is stored too.
+    seconds_with_events: f64,
+    writes: f64,
+    cpu_seconds: f64,
+    peak_kib: u64,
+    pub(crate) idle_kib: u64,
+}
+
+pub(crate) async fn measure(stage: &Stage) -> Result<Burst> {
+    let before = stage.writes().await?;
+    let launch = Controller::on(&stage.plane)
+        .kubeconfig(stage.plane.token_kubeconfig(stage.plane.url(), &stage.token)?);
+    let all_ready = stage.all_ready().await?;
+    let (controller, end) = tokio::try_join!(launch.start(), all_ready)?;
+
+    let [_, _, events, _] = before;
+    while stage.writes().await?[2] - events < stage.certificates.len() as f64 {
+        ensure!(end.elapsed() < PATIENCE, "some events never arrived");
+        tokio::time::sleep(Duration::from_millis(500)).await;
+    }
+    let events_end = Instant::now();
+    // A scrape makes the controller encode every series, which belongs in its peak.
+    controller.metrics().await?;
+    let (cpu_seconds, peak_kib) = (usage::cpu_seconds(controller.pid())?, usage::peak_kib(controller.pid())?);
+    controller.terminate().await?;
+    Ok(Burst {
+        seconds: (end - controller.started()).as_secs_f64(),
+        seconds_with_events: (events_end - controller.started()).as_secs_f64(),
+        writes: stage.writes().await?.iter().sum::<f64>() - before.iter().sum::<f64>(),
+        cpu_seconds,
+        peak_kib,
+        idle_kib: stage.idle_kib,
+    })
+}
+
+impl Burst {
+    pub(crate) fn rows(&self, count: usize, floor: f64) -> [(String, String); 6] {
+        let against_floor = |seconds: f64| format!("{seconds:.1} s, {:.2}x the floor", seconds / floor);
+        [
+            ("the floor", format!("{floor:.1} s")),
+            ("all Ready", against_floor(self.seconds)),
+            ("all events stored too", against_floor(self.seconds_with_events)),
+            ("writes for each", format!("{:.3}", self.writes / count as f64)),
+            ("CPU for each", format!("{:.2} ms", 1000.0 * self.cpu_seconds / count as f64)),
+            ("peak resident", usage::mib(self.peak_kib)),
+        ]
+        .map(|(figure, result)| (format!("{count}: {figure}"), result))
+    }
+}

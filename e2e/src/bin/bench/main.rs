@@ -1,0 +1,68 @@
+//! Measures cert-controller against the least that any client could do: `make bench`.
+//!
+//! docs/performance.md explains each figure.
+
+mod burst;
+mod floor;
+mod rest;
+mod stage;
+mod usage;
+
+use anyhow::Result;
+use clap::Parser;
+use e2e::step;
+
+use crate::burst::Burst;
+use crate::stage::Stage;
+
+/// Measures speed and memory on real control planes.
+#[derive(Parser)]
+struct Flags {
+    /// Certificates in the small burst
+    #[arg(long, default_value_t = 1000)]
+    small: usize,
+    /// How often the small burst is repeated; the median counts
+    #[arg(long, default_value_t = 3)]
+    repeats: usize,
+    /// Certificates in the large burst, which is followed by a restart and a relist; 0 leaves it out
+    #[arg(long, default_value_t = 10_000)]
+    large: usize,
+    /// Unrelated Secrets added after the large burst
+    #[arg(long, default_value_t = 30_000)]
+    unrelated: usize,
+}
+
+#[tokio::main(flavor = "current_thread")]
+async fn main() -> Result<()> {
+    let flags = Flags::parse();
+    let mut rows = Vec::new();
+    let mut runs = Vec::new();
+    for _ in 0..flags.repeats {
+        let (floor, burst, _) = compare(flags.small).await?;
+        runs.push((floor, burst));
+    }
+    runs.sort_by(|a, b| (a.1.seconds / a.0).total_cmp(&(b.1.seconds / b.0)));
+    if let Some((floor, burst)) = runs.get(runs.len() / 2) {
+        rows.push(("Resident when idle".to_owned(), usage::mib(burst.idle_kib)));
+        rows.extend(burst.rows(flags.small, *floor));
+        let ratios: Vec<_> =
+            runs.iter().map(|(floor, burst)| format!("{:.2}x", burst.seconds / floor)).collect();
+        rows.push((format!("{}: every run", flags.small), ratios.join(", ")));
+    }
+    if flags.large > 0 {
+        let (floor, burst, stage) = compare(flags.large).await?;
+        rows.extend(burst.rows(flags.large, floor));
+        rows.extend(rest::measure(&stage, flags.unrelated).await?);
+    }
+    println!("\n| Figure | Result |\n|---|---|");
+    rows.iter().for_each(|(figure, result)| println!("| {figure} | {result} |"));
+    Ok(())
+}
+
+/// The floor's seconds and the controller's burst, each on a control plane of its own.
+async fn compare(count: usize) -> Result<(f64, Burst, Stage)> {
+    let title = format!("Preparing a control plane with {count} Certificates");
+    let floor = step("  The floor", floor::measure(&step(&title, Stage::new(count)).await?)).await?;
+    let stage = step(&title, Stage::new(count)).await?;
+    Ok((floor, step("  cert-controller", burst::measure(&stage)).await?, stage))
+}

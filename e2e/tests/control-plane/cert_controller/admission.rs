@@ -1,0 +1,79 @@
+//! What the CRDs refuse, fill in and show.
+
+use anyhow::Result;
+use serde_json::json;
+
+use super::Scene;
+
+#[tokio::test]
+async fn a_wrong_certificate_is_refused_with_its_field() -> Result<()> {
+    let scene = Scene::new().await?;
+    for (spec, message) in [
+        (json!({ "duration": "90d" }), "such as 2160h for 90 days"),
+        (json!({ "duration": "59s" }), "spec.duration"),
+        (json!({ "duration": "9999999999h" }), "spec.duration"),
+        (json!({ "renewBefore": "29s" }), "spec.renewBefore"),
+        (json!({ "duration": "1h", "renewBefore": "60m" }), "must be shorter than duration"),
+        (json!({ "dnsNames": [] }), "give at least one name"),
+        (json!({ "issuerRef": { "name": "" } }), "spec.issuerRef.name"),
+        (json!({ "issuerRef": null }), "spec.issuerRef"),
+        (json!({ "secretName": "Web_TLS" }), "spec.secretName"),
+        (json!({ "commonName": "a".repeat(65) }), "spec.commonName"),
+        (json!({ "kubernetesNames": { "services": ["a.b"] } }), "spec.kubernetesNames.services[0]"),
+        (json!({ "privateKey": { "algorithm": "DSA" } }), "spec.privateKey.algorithm"),
+        (json!({ "privateKey": { "size": 2048 } }), "spec.privateKey.size"),
+        (json!({ "privateKey": { "algorithm": "RSA", "size": 1024 } }), "spec.privateKey.size"),
+        (json!({ "privateKey": { "rotationPolicy": "Often" } }), "spec.privateKey.rotationPolicy"),
+    ] {
+        let error = scene.create("wrong", spec.clone()).await.unwrap_err().to_string();
+        assert!(error.contains(message), "{spec}: {error}");
+    }
+
+    let edges = json!({ "secretName": "a", "duration": "1m", "renewBefore": "30s", "privateKey": {} });
+    let stored = scene.create("right", edges).await?;
+    assert_eq!(
+        stored.data["spec"]["privateKey"],
+        json!({ "algorithm": "ECDSA", "rotationPolicy": "Always" })
+    );
+    for name in [json!("b"), json!(null)] {
+        let error = scene.edit("right", json!({ "secretName": name })).await.unwrap_err().to_string();
+        assert!(error.contains("cannot be changed or removed"), "{error}");
+    }
+    Ok(())
+}
+
+#[tokio::test]
+async fn a_wrong_issuer_is_refused_with_its_field() -> Result<()> {
+    let scene = Scene::new().await?;
+    for (spec, message) in [
+        (json!({ "issuerLabel": "other" }), "spec.issuerLabel"),
+        (json!({ "profiles": ["client"] }), "must be one of profiles"),
+        (json!({ "spiffe": { "trustDomain": "Example.org" } }), "spec.spiffe.trustDomain"),
+        (json!({ "spiffe": {} }), "spec.spiffe.trustDomain"),
+        (json!({ "caBundle": {} }), "spec.caBundle.configMapName"),
+        (json!({ "policy": { "maxDuration": "90d" } }), "spec.policy.maxDuration"),
+    ] {
+        let error = scene.edit_issuer(spec.clone()).await.unwrap_err().to_string();
+        assert!(error.contains(message), "{spec}: {error}");
+    }
+    Ok(())
+}
+
+#[tokio::test]
+async fn kubectl_shows_the_columns_under_every_name() -> Result<()> {
+    let scene = Scene::new().await?;
+    let status = scene.issue("web", json!({ "secretName": "web-tls", "profile": "peer" })).await?;
+    let (end, renewal) = (status["notAfter"].as_str().unwrap(), status["renewalTime"].as_str().unwrap());
+    let words = |table: String| table.split_whitespace().collect::<Vec<_>>().join(" ");
+    for kind in ["cert", "certs", "ktcert", "kubetrust"] {
+        let table = words(scene.plane.kubectl(&["-n", &scene.name, "get", kind]).await?);
+        assert!(table.contains("NAME READY SECRET ISSUER PROFILE NOT AFTER RENEWAL AGE"), "{table}");
+        assert!(table.contains(&format!("web True web-tls {} peer {end} {renewal}", scene.name)), "{table}");
+    }
+    let table = words(scene.plane.kubectl(&["get", "cissuer", &scene.name]).await?);
+    assert!(
+        table.starts_with(&format!("NAME READY LABEL CA NOT AFTER AGE {} True main 2", scene.name)),
+        "{table}"
+    );
+    Ok(())
+}

@@ -1,0 +1,84 @@
+//! The embedded CA is made once, shared, and never replaced by accident.
+
+use std::time::Duration;
+
+use anyhow::Result;
+use e2e::tls::verify_strict;
+use e2e::{Controller, Fault, Proxy, Rule};
+use k8s_openapi::api::core::v1::Secret;
+use kube::Api;
+use serde_json::json;
+
+use super::Scene;
+use super::process::{leader_first, unready_with};
+use super::scene::patch;
+use crate::clusters::exclusive;
+
+const SECRET: &str = "kubetrust-ca";
+
+#[tokio::test]
+async fn two_replicas_that_start_together_share_one_ca() -> Result<()> {
+    let (plane, _turn) = exclusive().await?;
+    let (proxy, path) = (Proxy::start(plane)?, format!("/namespaces/{}/secrets?", Controller::NAMESPACE));
+    let launch = Controller::on(plane).through(&proxy);
+    // The first replica's create is held back, so the second also finds no Secret. It then races the
+    // first on the API server.
+    let _race = proxy.add(Rule::new("POST", &path, Fault::Delay(Duration::from_secs(5))));
+    let [leader, standby] = leader_first(tokio::try_join!(launch.start(), launch.start())?.into()).await?;
+
+    let mut statuses: Vec<_> = proxy.writes(&path).into_iter().map(|write| write.status).collect();
+    statuses.sort_unstable();
+    assert_eq!(statuses, [Some(201), Some(409)]);
+    let scene = Scene::on(plane, &proxy, json!({ "issuerLabel": "kubeca.svc" })).await?;
+    let first = scene.issue("web", json!({})).await?;
+
+    // Without the Secret, the standby has only the CA that it loaded at its start.
+    Api::<Secret>::namespaced(plane.client()?, Controller::NAMESPACE)
+        .delete(SECRET, &Default::default())
+        .await?;
+    assert!(leader.terminate().await?.success());
+    scene.renew("web", "now").await?;
+    assert_eq!(scene.revision("web", 2).await?["issuerKeyID"], first["issuerKeyID"]);
+    assert!(standby.logs().contains("is gone"), "{}", standby.logs());
+    verify_strict(&scene.identity("web").await?).await
+}
+
+#[tokio::test]
+async fn a_damaged_or_lost_ca_is_reported_and_never_replaced_unasked() -> Result<()> {
+    let (plane, _turn) = exclusive().await?;
+    let (proxy, launch) = (Proxy::start(plane)?, Controller::on(plane));
+    let secrets = Api::<Secret>::namespaced(plane.client()?, Controller::NAMESPACE);
+    let controller = launch.start().await?;
+    let issuer = json!({ "issuerLabel": "kubeca.svc" });
+    let scene = Scene::on(plane, &proxy, issuer.clone()).await?;
+    let first = scene.issue("web", json!({})).await?;
+    controller.terminate().await?;
+    let backup = secrets.get(SECRET).await?.data;
+
+    let damaged = patch(&secrets, SECRET, json!({ "data": { "intermediate.key": "" } })).await?;
+    let controller = launch.clone().arg("-new-ca").spawn().await?;
+    unready_with(&controller, "is damaged (intermediate.key").await?;
+    assert_eq!(secrets.get(SECRET).await?, damaged);
+    patch(&secrets, SECRET, json!({ "data": backup })).await?;
+    controller.wait_until_ready().await?;
+    scene.renew("web", "now").await?;
+    assert_eq!(scene.revision("web", 2).await?["issuerKeyID"], first["issuerKeyID"]);
+    controller.terminate().await?;
+
+    secrets.delete(SECRET, &Default::default()).await?;
+    let controller = launch.spawn().await?;
+    unready_with(
+        &controller,
+        &format!("the status of ClusterIssuer {} shows that there was a CA", scene.name),
+    )
+    .await?;
+    scene.issuers.delete(&scene.name, &Default::default()).await?;
+    unready_with(&controller, &format!("Secret {}/web shows that there was a CA", scene.name)).await?;
+    assert_eq!(secrets.get_opt(SECRET).await?, None);
+    assert!(controller.terminate().await?.success());
+
+    let _controller = launch.arg("-new-ca").start().await?;
+    scene.add_issuer(&scene.name, issuer).await?;
+    assert_ne!(scene.revision("web", 3).await?["issuerKeyID"], first["issuerKeyID"]);
+    Ok(())
+}

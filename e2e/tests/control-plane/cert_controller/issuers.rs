@@ -1,0 +1,85 @@
+//! ClusterIssuers, and CAs near or past their end.
+
+use anyhow::Result;
+use e2e::objects;
+use e2e::tls::verify_strict;
+use jiff::Timestamp;
+use kube::ResourceExt;
+use serde_json::json;
+
+use super::scene::time;
+use super::{Scene, key};
+
+#[tokio::test]
+async fn the_status_describes_the_ca_until_the_issuer_is_wrong() -> Result<()> {
+    let scene = Scene::with_issuer(json!({ "profiles": ["peer", "client"] })).await?;
+    let issuer = objects::ready_reason(&scene.issuers, &scene.name, "Loaded").await?;
+    let profiles = &issuer.data["status"]["profiles"];
+    assert_eq!(
+        profiles[0],
+        json!({ "name": "client", "expiry": "1h0m0s", "backdate": "1m0s", "usages": ["signing", "client auth"] })
+    );
+    assert_eq!(json!([profiles[1]["name"], profiles[2]]), json!(["peer", null]));
+
+    for (spec, reason, cause) in [
+        (json!({ "policy": { "allowedURIs": ["("] } }), "InvalidPolicy", "allowedURIs[0]"),
+        (json!({ "profiles": ["peer", "gold"] }), "ProfileNotFound", "gold"),
+    ] {
+        scene.edit_issuer(spec).await?;
+        let issuer = objects::ready_reason(&scene.issuers, &scene.name, reason).await?;
+        assert!(objects::condition(&issuer, "Ready")["message"].to_string().contains(cause));
+        assert_eq!(issuer.data["status"].as_object().unwrap().keys().collect::<Vec<_>>(), ["conditions"]);
+    }
+    scene.events(&scene.name, &["Normal Ready", "Warning InvalidPolicy", "Warning ProfileNotFound"]).await?;
+
+    let unknown = Scene::with_issuer(json!({ "issuerLabel": "unknown" })).await?;
+    objects::ready_reason(&unknown.issuers, &unknown.name, "IssuerNotFound").await.map(drop)
+}
+
+#[tokio::test]
+async fn a_valid_leaf_stays_ready_while_its_issuer_is_away() -> Result<()> {
+    let scene = Scene::new().await?;
+    let away = format!("{}-later", scene.name);
+    scene.create("web", json!({ "issuerRef": { "name": away } })).await?;
+    assert!(scene.refusal("web", "IssuerNotReady").await?.contains("spec.issuerRef.name"));
+    scene.add_issuer(&away, json!({})).await?;
+    let first = scene.revision("web", 1).await?;
+
+    scene.issuers.delete(&away, &Default::default()).await?;
+
+    let waiting = scene.issuing("web", "Failed").await?;
+    assert_eq!(objects::condition(&waiting, "Ready")["status"], "True");
+    assert_eq!(waiting.data["status"]["serialNumber"], first["serialNumber"]);
+    scene.events("web", &["Warning IssuerNotReady", "Normal Issued", "Warning IssuerNotReady"]).await
+}
+
+#[tokio::test]
+async fn a_leaf_ends_with_a_root_that_has_hours_left() -> Result<()> {
+    let scene = Scene::with_issuer(json!({ "issuerLabel": "ending" })).await?;
+    let issuer = objects::ready_reason(&scene.issuers, &scene.name, "CAExpiring").await?;
+    assert_eq!(objects::condition(&issuer, "Ready")["status"], "True");
+    let status = scene.issue("web", json!({ "duration": "24h" })).await?;
+
+    assert_eq!(
+        json!([status["notAfter"], status["renewalTime"]]),
+        json!([issuer.data["status"]["caNotAfter"], null])
+    );
+    assert_eq!(time(&status["notAfter"]).duration_since(Timestamp::now()).as_hours(), 2);
+    assert_eq!(scene.secrets.get("web").await?.annotations()[&key("duration")], "24h0m0s");
+    verify_strict(&scene.identity("web").await?).await?;
+    scene.events(&scene.name, &["Warning CAExpiring"]).await?;
+    scene.at_rest().await?;
+    assert_eq!(scene.writes("secrets"), 1);
+    Ok(())
+}
+
+#[tokio::test]
+async fn an_expired_ca_signs_nothing() -> Result<()> {
+    let scene = Scene::with_issuer(json!({ "issuerLabel": "expired" })).await?;
+    objects::ready_reason(&scene.issuers, &scene.name, "CAExpired").await?;
+    scene.create("web", json!({})).await?;
+    assert!(scene.refusal("web", "IssuerNotReady").await?.contains("chain ended"));
+    scene.at_rest().await?;
+    assert_eq!(scene.writes("secrets"), 0);
+    Ok(())
+}

@@ -1,0 +1,119 @@
+//! Refusals, and the changes that end them.
+
+use anyhow::Result;
+use k8s_openapi::api::core::v1::Namespace;
+use kube::Api;
+use serde_json::json;
+
+use super::scene::patch;
+use super::{Scene, shared};
+
+#[tokio::test]
+async fn placeholders_bind_names_to_the_requester() -> Result<()> {
+    let rules = [r"^${NAME}\.${NAMESPACE}\.svc\.${CLUSTER_DOMAIN}$"];
+    let scene =
+        Scene::with_issuer(json!({ "policy": { "allowedDNSNames": rules, "maxDuration": "2h" } })).await?;
+    let names = json!({ "dnsNames": [format!("web.{}.svc.cluster.local", scene.name)] });
+    let status = scene.issue("web", names.clone()).await?;
+    assert_eq!(
+        super::scene::time(&status["notAfter"])
+            .duration_since(super::scene::time(&status["notBefore"]))
+            .as_mins(),
+        120
+    );
+
+    scene.create("impostor", names).await?;
+    let message = scene.refusal("impostor", "PolicyViolation").await?;
+    assert!(message.starts_with("NameNotAllowed: ") && message.contains("allowedDNSNames"), "{message}");
+    scene.events("impostor", &["Warning PolicyViolation"]).await?;
+    assert_eq!(scene.secrets.get_opt("impostor").await?, None);
+    Ok(())
+}
+
+#[tokio::test]
+async fn tightening_policy_stops_renewal_and_leaves_the_secret() -> Result<()> {
+    let scene = Scene::new().await?;
+    scene.issue("web", json!({})).await?;
+    let secret = scene.secrets.get("web").await?;
+
+    scene.edit_issuer(json!({ "policy": { "allowedDNSNames": [] } })).await?;
+    scene.refusal("web", "PolicyViolation").await?;
+    scene.renew("web", "now").await?;
+    scene.at_rest().await?;
+    assert_eq!(scene.secrets.get("web").await?, secret);
+    assert_eq!(scene.status("web").await?["renewalTime"], json!(null));
+
+    scene.edit_issuer(json!({ "policy": null })).await?;
+    scene.revision("web", 2).await.map(drop)
+}
+
+#[tokio::test]
+async fn a_namespace_label_opens_and_closes_the_issuer() -> Result<()> {
+    let scene =
+        Scene::with_issuer(json!({ "policy": { "namespaceSelector": { "matchLabels": { "tls": "on" } } } }))
+            .await?;
+    let namespaces = Api::<Namespace>::all(scene.client.clone());
+    scene.create("web", json!({})).await?;
+    assert!(scene.refusal("web", "PolicyViolation").await?.starts_with("NamespaceNotAllowed: "));
+    patch(&namespaces, &scene.name, json!({ "metadata": { "labels": { "tls": "on" } } })).await?;
+    scene.revision("web", 1).await?;
+    patch(&namespaces, &scene.name, json!({ "metadata": { "labels": { "tls": "off" } } })).await?;
+    scene.refusal("web", "PolicyViolation").await.map(drop)
+}
+
+#[tokio::test]
+async fn any_issuers_trust_domain_keeps_spiffe_ids_in_their_namespace() -> Result<()> {
+    let scene = Scene::new().await?;
+    let domain = format!("{}.test", scene.name);
+    let id = |namespace: &str| json!({ "uris": [format!("spiffe://{domain}/ns/{namespace}/sa/web")] });
+    scene.issue("theirs", id("bank")).await?;
+
+    scene.add_issuer(&domain, json!({ "spiffe": { "trustDomain": domain } })).await?;
+
+    assert!(scene.refusal("theirs", "PolicyViolation").await?.starts_with("NameNotAllowed: "));
+    scene.issue("ours", id(&scene.name)).await.map(drop)
+}
+
+#[tokio::test]
+async fn a_name_that_the_profile_rejects_is_tried_once() -> Result<()> {
+    let (scene, controller) = (Scene::new().await?, &shared().await?.controller);
+    scene.create("web", json!({ "profile": "picky" })).await?;
+    assert!(scene.refusal("web", "IssuanceFailed").await?.contains("allowed_dns"));
+    scene.events("web", &["Warning IssuanceFailed"]).await?;
+    scene.at_rest().await?;
+
+    // One pass reads the Secret once, and writes the status once.
+    assert_eq!((scene.proxy.requests(&scene.path("secrets")).len(), scene.writes("certificates")), (1, 1));
+    assert_eq!(scene.status("web").await?["failedAttempts"], 1);
+    assert_eq!(
+        controller.metric("kubeca_issuance_total", &[("issuer", &scene.name), ("result", "error")]).await?,
+        Some(1.0)
+    );
+
+    scene.edit("web", json!({ "dnsNames": ["web.svc"] })).await?;
+    let status = scene.revision("web", 1).await?;
+    assert_eq!(json!([status["failedAttempts"], status["lastFailureTime"]]), json!([null, null]));
+    Ok(())
+}
+
+#[tokio::test]
+async fn a_wrong_edit_names_its_field_and_leaves_the_secret() -> Result<()> {
+    let scene = Scene::new().await?;
+    scene.issue("web", json!({})).await?;
+    for (field, value) in [
+        ("ipAddresses", json!(["10.0.0.0/8"])),
+        ("uris", json!(["spiffe://\n".repeat(5000)])),
+        ("commonName", json!("a\u{0}b")),
+        ("profile", json!("gold")),
+        ("duration", json!("6m")),
+        ("secretTemplate", json!({ "labels": { "a b": "c" } })),
+    ] {
+        scene.edit("web", json!({ field: value })).await?;
+        let message = scene.refusal("web", "PolicyViolation").await?;
+        assert!(message.contains(&format!("spec.{field}")), "{message}");
+        scene.edit("web", json!({ field: null })).await?;
+        scene.revision("web", 1).await?;
+    }
+    assert_eq!(scene.writes("secrets"), 1);
+    Ok(())
+}

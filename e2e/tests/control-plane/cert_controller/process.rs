@@ -1,0 +1,148 @@
+//! Start-up, leadership and shutdown.
+
+use std::time::Duration;
+
+use anyhow::{Context, Result, ensure};
+use e2e::{Controller, Fault, Proxy, Rule, binaries, eventually, objects};
+use k8s_openapi::api::coordination::v1::Lease;
+use kube::Api;
+use serde_json::{Value, json};
+
+use super::Scene;
+use super::scene::becomes;
+use crate::clusters::exclusive;
+
+pub(super) async fn unready_with(controller: &Controller, cause: &str) -> Result<()> {
+    eventually(&format!("/readyz says {cause:?}"), || async {
+        let (status, body) = controller.readyz().await?;
+        ensure!(
+            status == 503 && body.contains(cause) && controller.logs().contains(cause),
+            "{status}: {body}"
+        );
+        Ok(())
+    })
+    .await?;
+    assert_eq!(controller.healthz().await?.0, 200);
+    Ok(())
+}
+
+async fn leads(controller: &Controller) -> Result<Value> {
+    Ok(json!(controller.metric("kubetrust_leader", &[]).await? == Some(1.0)))
+}
+
+pub(super) async fn leader_first(mut replicas: [Controller; 2]) -> Result<[Controller; 2]> {
+    let leader = eventually("exactly one leads", || async {
+        let (first, second) = (leads(&replicas[0]).await?, leads(&replicas[1]).await?);
+        (first != second).then_some(usize::from(second == true)).context("none or both do")
+    });
+    let leader = leader.await?;
+    replicas.swap(0, leader);
+    Ok(replicas)
+}
+
+#[tokio::test]
+async fn a_leader_that_is_cut_off_steps_down_before_another_takes_over() -> Result<()> {
+    let (plane, _turn) = exclusive().await?;
+    let proxy = Proxy::start(plane)?;
+    let first = Controller::on(plane).through(&proxy).start().await?;
+    becomes("the first leads", json!(true), || leads(&first)).await?;
+    let second = Controller::on(plane).start().await?;
+    let scene = Scene::on(plane, &proxy, json!({ "issuerLabel": "kubeca.svc" })).await?;
+    scene.issue("web", json!({})).await?;
+    assert_eq!(second.metric("kubeca_issuance_total", &[]).await?, None);
+
+    let silence = proxy.add(Rule::new("*", "/leases", Fault::Delay(Duration::from_secs(3600))));
+    becomes("the second leads", json!(true), || leads(&second)).await?;
+    assert_eq!((leads(&first).await?, proxy.open_watches("")), (json!(false), 0));
+    scene.renew("web", "a").await?;
+    scene.revision("web", 2).await?;
+    assert_eq!(scene.writes("secrets"), 1);
+
+    // It has stood by, not exited, and can lead again.
+    silence.remove();
+    assert!(second.terminate().await?.success());
+    scene.renew("web", "b").await?;
+    scene.revision("web", 3).await.map(drop)
+}
+
+#[tokio::test]
+async fn sigterm_finishes_the_work_releases_the_lease_and_exits_zero() -> Result<()> {
+    let (plane, _turn) = exclusive().await?;
+    let proxy = Proxy::start(plane)?;
+    let controller = Controller::on(plane)
+        .through(&proxy)
+        .args(["-stackdriver", "-leader-election-id=ours"])
+        .start()
+        .await?;
+    let scene = Scene::on(plane, &proxy, json!({ "issuerLabel": "kubeca.svc" })).await?;
+    let slow = proxy.add(Rule::new("POST", scene.path("secrets"), Fault::Delay(Duration::from_secs(2))));
+    scene.create("web", json!({})).await?;
+    becomes("the write is under way", json!(1), || async { Ok(json!(slow.hits())) }).await?;
+
+    assert_eq!(controller.terminate().await?.code(), Some(0));
+
+    assert_eq!(scene.status("web").await?["revision"], 1);
+    scene.events("web", &["Normal Issued"]).await?;
+    let lease = Api::<Lease>::namespaced(plane.client()?, Controller::NAMESPACE).get("ours").await?;
+    assert_eq!(lease.spec.unwrap().holder_identity, None);
+    let lines: Vec<Value> = controller.logs().lines().map(serde_json::from_str).collect::<Result<_, _>>()?;
+    assert!(lines.iter().any(|line| line["reason"] == "Issued" && line["level"] == "INFO"), "{lines:?}");
+    Ok(())
+}
+
+#[tokio::test]
+async fn a_missing_crd_or_right_is_named_and_waited_for() -> Result<()> {
+    let (plane, _turn) = exclusive().await?;
+    Controller::install(plane).await?;
+    let kubectl = async |line: &str| plane.kubectl(&line.split(' ').collect::<Vec<_>>()).await;
+    kubectl("delete crd clusterissuers.kubeca.effectivesecurity").await?;
+    kubectl("create serviceaccount newcomer -n default").await?;
+    let kubeconfig = plane.token_kubeconfig(plane.url(), &plane.token("default", "newcomer").await?)?;
+    let controller =
+        Controller::on(plane).kubeconfig(kubeconfig).arg("-enable-leader-election=false").spawn().await?;
+
+    unready_with(&controller, "the CRD clusterissuers.kubeca.effectivesecurity is not installed").await?;
+    let crds = plane.write_file("crds.yaml", Controller::crds().await?)?;
+    plane.kubectl(&["apply", "--server-side", "-f", crds.to_str().unwrap()]).await?;
+    unready_with(&controller, "patch on certificates.kubeca.effectivesecurity/status; ").await?;
+    kubectl("create clusterrolebinding newcomer --clusterrole=kubetrust-cert-controller --serviceaccount=default:newcomer").await?;
+    controller.wait_until_ready().await
+}
+
+#[tokio::test]
+async fn the_default_issuer_is_applied_once_and_kept() -> Result<()> {
+    let (plane, _turn) = exclusive().await?;
+    let (proxy, issuers) = (Proxy::start(plane)?, objects::cluster_issuers(&plane.client()?));
+    let kubectl = async |line: &str| plane.kubectl(&line.split(' ').collect::<Vec<_>>()).await;
+    kubectl("create clusterrole default-issuer --verb=create,patch --resource=clusterissuers --resource-name=kubeca").await?;
+    let account = format!("{}:{}", Controller::NAMESPACE, Controller::ACCOUNT);
+    kubectl(&format!(
+        "create clusterrolebinding default-issuer --clusterrole=default-issuer --serviceaccount={account}"
+    ))
+    .await?;
+    let manifest =
+        std::fs::read_to_string(binaries::repository().join("examples/cert-controller/1-issuer.yaml"))?;
+    let launch = |manifest: &str| {
+        Controller::on(plane)
+            .through(&proxy)
+            .arg("--default-issuer")
+            .arg(plane.write_file("issuer.yaml", manifest).unwrap())
+    };
+
+    for _ in 0..2 {
+        let reads = proxy.requests("/clusterissuers/kubeca").len();
+        let controller = launch(&manifest).start().await?;
+        becomes("it has looked", json!(true), || async {
+            Ok(json!(proxy.requests("/clusterissuers/kubeca").len() > reads))
+        })
+        .await?;
+        objects::ready(&issuers, "kubeca").await?;
+        controller.terminate().await?;
+    }
+    assert_eq!(proxy.writes("/clusterissuers/kubeca?").len(), 1);
+
+    let controller = launch(&manifest.replace("allowedURIs", "allowedUris")).spawn().await?;
+    unready_with(&controller, "allowedUris").await?;
+    assert!(issuers.get("kubeca").await?.data["spec"]["policy"]["allowedURIs"].is_array());
+    Ok(())
+}

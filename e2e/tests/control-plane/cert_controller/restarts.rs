@@ -1,0 +1,166 @@
+//! What a controller makes of what it finds: after a restart, a relist or a long sleep.
+
+use std::fs;
+
+use anyhow::{Result, ensure};
+use e2e::authority::Credential;
+use e2e::tls::verify_strict;
+use e2e::{Controller, Fault, Proxy, Rule, eventually, objects};
+use jiff::{SignedDuration, Timestamp};
+use k8s_openapi::ByteString;
+use serde_json::json;
+
+use super::scene::{becomes, patch, time};
+use super::{Scene, ca_config};
+use crate::clusters::exclusive;
+
+fn embedded() -> serde_json::Value {
+    json!({ "issuerLabel": "kubeca.svc", "defaultProfile": "peer-24h", "caBundle": { "configMapName": "roots" } })
+}
+
+#[tokio::test]
+async fn a_restart_or_a_relist_writes_nothing_and_misses_nothing() -> Result<()> {
+    let (plane, _turn) = exclusive().await?;
+    let proxy = Proxy::start(plane)?;
+    let launch = Controller::on(plane).through(&proxy).arg("-enable-leader-election=false");
+    let first = launch.start().await?;
+    let scene = Scene::on(plane, &proxy, embedded()).await?;
+    scene.issue("web", json!({ "secretTemplate": { "labels": { "app": "web" } } })).await?;
+    scene.create("wrong", json!({ "profile": "gold" })).await?;
+    scene.refusal("wrong", "PolicyViolation").await?;
+    scene.at_rest().await?;
+    assert!(first.terminate().await?.success());
+    let writes = proxy.writes(&scene.name);
+
+    let second = launch.start().await?;
+    eventually("both are checked", || async {
+        ensure!(
+            second.metric("kubetrust_reconcile_total", &[("controller", "certificate")]).await? >= Some(2.0)
+        );
+        Ok(())
+    })
+    .await?;
+    scene.at_rest().await?;
+    assert_eq!(
+        (proxy.writes(&scene.name), second.metric("kubeca_issuance_total", &[]).await?),
+        (writes, None)
+    );
+
+    // A deletion that no watch reports is found by the next list.
+    let outage = proxy.add(Rule::new("GET", "/v1/secrets?", Fault::Fail(500)));
+    assert_eq!(proxy.expire_watches(""), 7);
+    scene.secrets.delete("web", &Default::default()).await?;
+    outage.remove();
+    scene.revision("web", 2).await.map(drop)
+}
+
+#[tokio::test]
+async fn a_renewed_ca_keeps_serials_and_a_new_ca_replaces_them() -> Result<()> {
+    let (plane, _turn) = exclusive().await?;
+    let proxy = Proxy::start(plane)?;
+    let start = async |signer: &Credential, root: &Credential| {
+        let config = ca_config(plane, &[("main", signer.clone(), root.clone())])?;
+        Controller::on(plane).arg("-ca-cfg").arg(config).start().await
+    };
+    let root = Credential::root("root")?;
+    let signer = root.intermediate("signer")?;
+    let controller = start(&signer, &root).await?;
+    let scene = Scene::on(plane, &proxy, json!({ "caBundle": { "configMapName": "roots" } })).await?;
+    let first = scene.issue("web", json!({})).await?;
+    let before = scene.identity("web").await?;
+    controller.terminate().await?;
+
+    let years = SignedDuration::from_hours(30_000);
+    let root = root.renewed(None, years)?;
+    let signer = signer.renewed(Some(&root), years)?;
+    let controller = start(&signer, &root).await?;
+    let chain = [before.leaf()?.to_pem()?, signer.certificate_pem()?].concat();
+    let data = json!({ "tls.crt": ByteString(chain), "tls.key": ByteString(before.key), "ca.crt": ByteString(root.certificate_pem()?) });
+    becomes("the Secret", data, || async { Ok(json!(scene.secrets.get("web").await?.data)) }).await?;
+    let bundle = json!({ "ca.crt": String::from_utf8(root.certificate_pem()?)? });
+    becomes("the bundle", bundle, || async { Ok(json!(scene.config_maps.get("roots").await?.data)) }).await?;
+    assert_eq!(scene.revision("web", 1).await?["serialNumber"], first["serialNumber"]);
+    verify_strict(&scene.identity("web").await?).await?;
+    controller.terminate().await?;
+
+    let controller = start(&root.intermediate("signer")?, &root).await?;
+    assert_ne!(scene.revision("web", 2).await?["issuerKeyID"], first["issuerKeyID"]);
+    assert_eq!(controller.metric("kubeca_issuance_total", &[("trigger", "CAChanged")]).await?, Some(1.0));
+    verify_strict(&scene.identity("web").await?).await
+}
+
+#[tokio::test]
+async fn what_fell_due_while_the_host_slept_is_done_on_waking() -> Result<()> {
+    let (plane, _turn) = exclusive().await?;
+    let (proxy, offset) = (Proxy::start(plane)?, plane.write_file("offset", "0")?);
+    let launch =
+        Controller::on(plane).executable("shifted-cert-controller").env("CLOCK_OFFSET_FILE", &offset);
+    let controller = launch.through(&proxy).start().await?;
+    let scene = Scene::on(plane, &proxy, embedded()).await?;
+    let due = scene.issue("due", json!({})).await?;
+    scene.issue("expired", json!({ "duration": "1h" })).await?;
+    scene.issue("fresh", json!({ "profile": "peer" })).await?;
+    scene.issue("throttled", json!({ "profile": "peer" })).await?;
+    for revision in 1..=4 {
+        scene.revision("throttled", revision).await?;
+        patch(&scene.secrets, "throttled", json!({ "data": { "tls.crt": "" } })).await?;
+    }
+    scene.issuing("throttled", "SecretMissing").await?;
+    scene.at_rest().await?;
+
+    // Timers have not advanced, and no object changes: only the wall clock has moved.
+    let slept = time(&due["renewalTime"]).duration_since(Timestamp::now()).as_secs() + 60;
+    fs::rename(plane.write_file("offset", slept.to_string())?, &offset)?;
+
+    // The harness's deadline is the minute within which this must happen.
+    let (renewed, ..) = tokio::try_join!(
+        scene.revision("due", 2),
+        scene.revision("expired", 2),
+        scene.revision("throttled", 5)
+    )?;
+    assert!(time(&renewed["notAfter"]) > time(&due["notAfter"]) + SignedDuration::from_hours(15));
+    assert_eq!(controller.metric("kubeca_issuance_total", &[("trigger", "Renewal")]).await?, Some(2.0));
+    scene.revision("fresh", 1).await.map(drop)
+}
+
+#[tokio::test]
+async fn an_object_stored_under_a_laxer_crd_fails_alone() -> Result<()> {
+    let (plane, _turn) = exclusive().await?;
+    let proxy = Proxy::start(plane)?;
+    let scene = Scene::on(plane, &proxy, embedded()).await?;
+    let mut lax = e2e::manifests::parse(&Controller::crds().await?)?.remove(0);
+    lax["spec"]["versions"][0]["schema"]["openAPIV3Schema"] =
+        json!({ "type": "object", "x-kubernetes-preserve-unknown-fields": true });
+    plane.apply(&lax.to_string()).await?;
+    let manifest = |name: &str, field: &str, value| {
+        let mut spec = json!({ "issuerRef": { "name": scene.name }, "dnsNames": ["web.test"] });
+        spec[field] = value;
+        let metadata = json!({ "name": name, "namespace": scene.name });
+        json!({ "apiVersion": format!("{}/v1alpha1", objects::GROUP), "kind": "Certificate", "metadata": metadata, "spec": spec }).to_string()
+    };
+    let wrong = [("days", "duration", json!("90d")), ("dsa", "privateKey", json!({ "algorithm": "DSA" }))];
+    for (name, field, value) in &wrong {
+        let manifest = manifest(name, field, value.clone());
+        eventually("the lax CRD is in force", || plane.apply(&manifest)).await?;
+    }
+    plane.apply(&Controller::crds().await?).await?;
+    eventually("our CRD is in force again", || async {
+        let probe = plane.write_file("probe.json", manifest("probe", "duration", json!("90d")))?;
+        let outcome = plane.kubectl(&["create", "--dry-run=server", "-f", probe.to_str().unwrap()]).await;
+        ensure!(outcome.is_err_and(|error| error.to_string().contains("2160h")));
+        Ok(())
+    })
+    .await?;
+
+    let _controller = Controller::on(plane).start().await?;
+
+    scene.issue("web", json!({})).await?;
+    for (name, field, _) in wrong {
+        assert!(
+            scene.refusal(name, "PolicyViolation").await?.starts_with(&format!("spec.{field}")),
+            "{name}"
+        );
+    }
+    scene.edit("days", json!({ "duration": "2160h" })).await?;
+    scene.revision("days", 1).await.map(drop)
+}
