@@ -57,7 +57,7 @@ bench: ## Measure speed and memory (Linux only; options go in BENCH_ARGS)
 	@[ "$$(uname -s)" = Linux ] || \
 		{ echo "make bench runs only on Linux: it reads CPU time and memory from /proc." >&2; exit 1; }
 	@scripts/setup build cluster
-	@$(BUILD) --release
+	@$(RUN) $(CARGO) build --locked --workspace --release --bin bench --bin cert-controller
 	@$(RUN) "$$CARGO_TARGET_DIR/release/bench" $(BENCH_ARGS)
 
 conformance: ## Check other projects' manifests and configs, from UPSTREAM=DIR

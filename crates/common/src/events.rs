@@ -3,10 +3,8 @@
 //! kube's recorder keeps each event for minutes in order to merge repeats. Callers here report only
 //! changes, so each event is one create and is then forgotten.
 
-use std::pin::pin;
 use std::time::Duration;
 
-use futures::{StreamExt, stream};
 use jiff::Timestamp;
 use k8s_openapi::api::core::v1::ObjectReference;
 use k8s_openapi::api::events::v1::Event;
@@ -23,8 +21,7 @@ use crate::{Attempt, Clock, Key, shorten};
 const MAX_NOTE_BYTES: usize = 1024;
 /// Room for a burst over a large cluster, in a few megabytes.
 const MAX_WAITING: usize = 20_000;
-/// Few, so that events take little of the API server from the work itself.
-const CONCURRENCY: usize = 2;
+
 const RETRY_PAUSES: [Duration; 2] = [Duration::from_millis(500), Duration::from_secs(2)];
 
 /// The object that an event is about.
@@ -65,10 +62,10 @@ impl Recorder {
         let (notes, mut waiting) = mpsc::channel::<Box<Note>>(MAX_WAITING);
         let (client, program, identity) = (process.client.clone(), process.name, process.identity.clone());
         let sending = async move {
-            let notes = pin!(stream::poll_fn(|context| waiting.poll_recv(context)));
-            notes
-                .for_each_concurrent(CONCURRENCY, |note| send(&client, event(*note, program, &identity)))
-                .await;
+            // One at a time, which keeps their order and takes little of the API server from the work itself.
+            while let Some(note) = waiting.recv().await {
+                send(&client, event(*note, program, &identity)).await;
+            }
         };
         (Self { notes, clock: process.clock.clone() }, sending)
     }

@@ -217,7 +217,12 @@ impl Pass<'_> {
             None => secret::create(client, &key, TYPE, edit.clone()).await?,
         };
         self.memory.overruled = !edit.is_applied_to(&written);
-        let stored = Arc::new(Stored::summarise(&written));
+        // The watch often brings the Secret before the reply does, and checking its key costs more than signing.
+        let cached = cluster
+            .secrets
+            .get(&key)
+            .filter(|it| Some(&it.version) == written.metadata.resource_version.as_ref());
+        let stored = cached.unwrap_or_else(|| Arc::new(Stored::summarise(&written)));
         cluster.secrets.write_through(ticket, written, |_| stored.clone());
         see_secret(self.context, &mut self.seen, Some(stored));
         self.settle();
