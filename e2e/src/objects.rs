@@ -23,6 +23,12 @@ pub fn cluster_issuers(client: &Client) -> Api<DynamicObject> {
     Api::all_with(client.clone(), &resource("ClusterIssuer"))
 }
 
+/// The manifest of a Certificate.
+pub fn certificate(namespace: &str, name: &str, spec: Value) -> Value {
+    let metadata = json!({ "name": name, "namespace": namespace });
+    json!({ "apiVersion": format!("{GROUP}/v1alpha1"), "kind": "Certificate", "metadata": metadata, "spec": spec })
+}
+
 /// An object's condition of the given type, or JSON null.
 pub fn condition<'a>(object: &'a DynamicObject, kind: &str) -> &'a Value {
     let mut conditions = object.data["status"]["conditions"].as_array().into_iter().flatten();

@@ -3,20 +3,19 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
-use api::kubeca::{Certificate, ClusterIssuer, keys};
+use api::kubeca::keys;
 use common::events::Recorder;
 use common::workqueue::Queue;
-use common::{Cache, Clock, Index, Key};
+use common::{Cache, Clock, Index, Key, Object};
 use k8s_openapi::api::core::v1;
+use kube::Client;
 use kube::core::PartialObjectMeta;
-use kube::{Api, Client};
 use tokio::task::JoinSet;
 
 use crate::ca::Authority;
 use crate::certificate::{Declared, Stored, certificate_changed};
 use crate::issuer::{Bundle, Issuer};
 use crate::metrics::Metrics;
-use crate::resource;
 
 /// What the reconcilers share during one term as the leader.
 pub(crate) struct Context {
@@ -95,35 +94,40 @@ impl Cluster {
     /// Starts the watches, which run until the result is dropped.
     pub(crate) fn follow(self: &Arc<Self>, client: &Client) -> JoinSet<()> {
         let mut watches = JoinSet::new();
-        let managed = || format!("{}=true", keys::MANAGED);
-        let (this, api) = (self.clone(), resource::api::<Certificate>(client, ""));
-        watches.spawn(async move { this.certificates.follow(api, "", Declared::summarise).await });
-        let (this, api) = (self.clone(), resource::api::<ClusterIssuer>(client, ""));
-        watches.spawn(async move { this.issuers.follow(api, "", Issuer::summarise).await });
-        let (this, api) = (self.clone(), Api::all(client.clone()));
+        let marked = |label: &str| format!("{label}=true");
+        let clones = || (self.clone(), client.clone());
+        let (this, client) = clones();
+        watches.spawn(async move { this.certificates.follow(&client, "", Declared::summarise).await });
+        let (this, client) = clones();
+        watches.spawn(async move { this.issuers.follow(&client, "", Issuer::summarise).await });
+        let (this, client) = clones();
         watches.spawn(async move {
-            this.secrets.follow(api, &managed(), |secret| Stored::summarise(&secret)).await
+            this.secrets.follow(&client, &marked(keys::MANAGED), |it| Stored::summarise(&it)).await
         });
-        let (this, api) = (self.clone(), Api::all(client.clone()));
-        watches.spawn(async move { this.bundles.follow(api, &managed(), Bundle::summarise).await });
-        let (this, api) = (self.clone(), Api::all(client.clone()));
-        watches.spawn(async move { this.namespaces.follow(api, "", summarise_namespace).await });
-        let (this, api) = (self.clone(), Api::all(client.clone()));
-        watches.spawn(async move { this.services.follow(api, "", summarise_service).await });
-        let (this, api) = (self.clone(), Api::<PartialObjectMeta<v1::Secret>>::all(client.clone()));
-        watches.spawn(async move { this.offers.follow(api, &format!("{}=true", keys::ADOPT), drop).await });
+        let (this, client) = clones();
+        watches.spawn(async move {
+            this.bundles.follow(&client, &marked(keys::MANAGED), Bundle::summarise).await
+        });
+        let (this, client) = clones();
+        watches.spawn(async move { this.namespaces.follow(&client, "", summarise_namespace).await });
+        let (this, client) = clones();
+        watches.spawn(async move { this.services.follow(&client, "", summarise_service).await });
+        let (this, client) = clones();
+        watches.spawn(async move {
+            this.offers.follow::<PartialObjectMeta<v1::Secret>>(&client, &marked(keys::ADOPT), drop).await
+        });
         watches
     }
 
-    /// Waits until every cache has had its first list.
-    pub(crate) async fn synced(&self) {
-        self.certificates.synced().await;
-        self.issuers.synced().await;
-        self.secrets.synced().await;
-        self.bundles.synced().await;
-        self.namespaces.synced().await;
-        self.services.synced().await;
-        self.offers.synced().await;
+    /// Waits until every cache has had its first list, or says why one has not.
+    pub(crate) async fn synced(&self) -> Result<(), String> {
+        self.certificates.synced().await?;
+        self.issuers.synced().await?;
+        self.secrets.synced().await?;
+        self.bundles.synced().await?;
+        self.namespaces.synced().await?;
+        self.services.synced().await?;
+        self.offers.synced().await
     }
 
     /// The live namespaces that hold a Certificate of `issuer`, or a Secret that it has filled.
@@ -141,7 +145,7 @@ impl Cluster {
     }
 }
 
-fn summarise_namespace(namespace: PartialObjectMeta<v1::Namespace>) -> Namespace {
+fn summarise_namespace(namespace: Object<PartialObjectMeta<v1::Namespace>>) -> Namespace {
     let metadata = namespace.metadata;
     Namespace {
         labels: metadata.labels.unwrap_or_default(),
@@ -149,9 +153,9 @@ fn summarise_namespace(namespace: PartialObjectMeta<v1::Namespace>) -> Namespace
     }
 }
 
-fn summarise_service(service: v1::Service) -> Service {
-    let addresses = service.spec.and_then(|spec| spec.cluster_ips).unwrap_or_default();
-    Service { cluster_ips: addresses.into_iter().filter(|address| address != "None").collect() }
+fn summarise_service(service: Object<v1::Service>) -> Service {
+    let addresses = service.spec["clusterIPs"].as_array().into_iter().flatten().filter_map(|it| it.as_str());
+    Service { cluster_ips: addresses.filter(|address| *address != "None").map(str::to_owned).collect() }
 }
 
 struct Wiring {

@@ -34,7 +34,7 @@ impl Metrics {
             cluster: Arc::default(),
         };
         registry.register("kubeca_issuance", "Attempts to issue a certificate", metrics.issuances.clone());
-        let help = "Time from making a key to having stored its certificate";
+        let help = "Time to sign a certificate and store it";
         registry.register("kubeca_issuance_duration_seconds", help, metrics.seconds.clone());
         registry.register_collector(Box::new(Gauges(metrics.cluster.clone())));
         metrics

@@ -166,7 +166,7 @@ impl Program<'_> {
         let queue = |name| workqueue::new(name, clock.clone(), self.queue_metrics.clone());
         let (certificate_queue, certificate_worker) = queue(certificate::CONTROLLER_NAME);
         let (issuer_queue, issuer_worker) = queue(issuer::CONTROLLER_NAME);
-        let cluster = Cluster::new(certificate_queue, issuer_queue);
+        let cluster = Cluster::new(certificate_queue.clone(), issuer_queue);
         let mut watches = cluster.follow(client);
         self.metrics.describe(&cluster);
 
@@ -179,11 +179,14 @@ impl Program<'_> {
             cluster,
             cluster_domain: self.flags.cluster_domain.clone(),
         });
-        let (certificates, issuers) =
-            (certificate::Reconciler::new(context.clone()), issuer::Reconciler::new(context.clone()));
+        let (certificates, issuers) = (
+            certificate::Reconciler::new(context.clone(), certificate_queue),
+            issuer::Reconciler::new(context.clone()),
+        );
         let concurrency = self.flags.max_concurrent_reconciles.into();
         let work = async {
-            shutdown.run_until_cancelled(context.cluster.synced()).await;
+            shutdown.run_until_cancelled(self.process.insist(|| context.cluster.synced())).await;
+            self.process.set_ready();
             tokio::join!(
                 certificate_worker.run(concurrency, shutdown, |key| certificates.clone().reconcile(key)),
                 issuer_worker.run(concurrency, shutdown, |key| issuers.clone().reconcile(key)),

@@ -1,45 +1,22 @@
 //! Reads and writes our two custom kinds without trusting what is stored.
-//!
-//! They travel as plain JSON, since one object that did not fit its type would fail a whole list.
 
-use common::{ApiError, Attempt, Key};
-use kube::api::{ApiResource, DynamicObject, Patch, PatchParams};
-use kube::{Api, Client, Resource};
+use common::{ApiError, Key, Kind, Object};
+use kube::Client;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 use serde_json::json;
 
 use crate::document;
 
-/// The objects of kind `K` in `namespace`, or in all if that is empty.
-pub(crate) fn api<K: Resource<DynamicType = ()>>(client: &Client, namespace: &str) -> Api<DynamicObject> {
-    let kind = ApiResource::erase::<K>(&());
-    match namespace {
-        "" => Api::all_with(client.clone(), &kind),
-        _ => Api::namespaced_with(client.clone(), namespace, &kind),
-    }
-}
-
-/// Reads one object from the API server.
-pub(crate) async fn read<K: Resource<DynamicType = ()>>(
-    client: &Client,
-    key: &Key,
-) -> Result<Option<DynamicObject>, ApiError> {
-    let outcome = api::<K>(client, key.namespace()).get_opt(key.name()).await;
-    outcome.attempt("read", format_args!("{} {key}", K::kind(&())))
-}
-
 /// Writes a status. It is a conflict if the object is no longer the one that was judged.
-pub(crate) async fn write_status<K: Resource<DynamicType = ()>>(
+pub(crate) async fn write_status<K: Kind>(
     client: &Client,
     key: &Key,
     judged: &Identity,
     status: &impl Serialize,
-) -> Result<DynamicObject, ApiError> {
-    let patch = Patch::Merge(json!({ "metadata": { "resourceVersion": judged.version }, "status": status }));
-    let outcome =
-        api::<K>(client, key.namespace()).patch_status(key.name(), &PatchParams::default(), &patch).await;
-    outcome.attempt("write the status of", format_args!("{} {key}", K::kind(&())))
+) -> Result<Object<K>, ApiError> {
+    let patch = json!({ "metadata": { "resourceVersion": judged.version }, "status": status });
+    Object::update_status(client, key, &patch).await
 }
 
 /// Which object this is, at which point of its life.
@@ -52,7 +29,7 @@ pub(crate) struct Identity {
 }
 
 impl Identity {
-    pub(crate) fn of(object: &DynamicObject) -> Self {
+    pub(crate) fn of(object: &Object<impl Kind>) -> Self {
         let metadata = &object.metadata;
         Self {
             uid: metadata.uid.clone().unwrap_or_default(),
@@ -69,11 +46,11 @@ impl Identity {
 }
 
 /// An object's spec, or which of its fields is wrong.
-pub(crate) fn spec<T: DeserializeOwned>(object: &DynamicObject) -> Result<T, String> {
-    document::interpret("spec", &object.data["spec"]).map_err(|error| error.to_string())
+pub(crate) fn spec<T: DeserializeOwned>(object: &Object<impl Kind>) -> Result<T, String> {
+    document::interpret("spec", &object.spec).map_err(|error| error.to_string())
 }
 
 /// An object's status. One that cannot be read counts as empty, and so is written afresh.
-pub(crate) fn status<T: DeserializeOwned + Default>(object: &DynamicObject) -> T {
-    T::deserialize(&object.data["status"]).unwrap_or_default()
+pub(crate) fn status<T: DeserializeOwned + Default>(object: &Object<impl Kind>) -> T {
+    T::deserialize(&object.status).unwrap_or_default()
 }

@@ -2,8 +2,8 @@
 
 use std::sync::LazyLock;
 
+use common::{Kind, Object};
 use jiff::{SignedDuration, Timestamp};
-use kube::api::DynamicObject;
 use serde_json::{Value, json};
 
 use crate::ca::{Authority, embedded};
@@ -21,7 +21,7 @@ pub(crate) fn span(text: &str) -> SignedDuration {
     api::duration::parse(text).unwrap()
 }
 
-pub(crate) fn object(json: Value) -> DynamicObject {
+pub(crate) fn object<K: Kind>(json: Value) -> Object<K> {
     serde_json::from_value(json).unwrap()
 }
 

@@ -4,7 +4,6 @@
 //! as a list arrives and then drops those that the list lacked.
 
 use std::collections::BTreeMap;
-use std::fmt::Debug;
 use std::pin::pin;
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
@@ -13,12 +12,11 @@ use futures::StreamExt;
 use kube::api::ObjectMeta;
 use kube::runtime::WatchStreamExt;
 use kube::runtime::watcher::{self, Event, watcher};
-use kube::{Api, Resource};
-use serde::de::DeserializeOwned;
+use kube::{Client, Resource};
 use tokio::sync::watch;
 use tracing::warn;
 
-use crate::{Key, lock};
+use crate::{Key, Kind, Object, lock};
 
 /// A page is held whole while it is summarised, so its size sets the peak of memory.
 const PAGE_SIZE: u32 = 250;
@@ -33,7 +31,8 @@ pub struct Cache<T> {
     /// Held across a change and its report, so that reports come in order and may read any cache.
     progress: Mutex<Progress>,
     on_change: OnChange<T>,
-    synced: watch::Sender<bool>,
+    /// `None` while the first list is under way and has not failed.
+    first_list: watch::Sender<Option<Result<(), String>>>,
 }
 
 struct Entry<T> {
@@ -61,7 +60,7 @@ impl<T> Cache<T> {
             entries: Mutex::default(),
             progress: Mutex::default(),
             on_change: Box::new(on_change),
-            synced: watch::Sender::new(false),
+            first_list: watch::Sender::new(None),
         }
     }
 
@@ -82,16 +81,20 @@ impl<T> Cache<T> {
         keys.take_while(|key| key.namespace() == namespace).cloned().collect()
     }
 
-    /// Waits until the first list is complete.
-    pub async fn synced(&self) {
-        let _ = self.synced.subscribe().wait_for(|synced| *synced).await;
+    /// Waits for the first list. While that keeps failing, this says why at once.
+    pub async fn synced(&self) -> Result<(), String> {
+        let outcome = self.first_list.subscribe().wait_for(Option::is_some).await.map(|it| it.clone());
+        outcome.ok().flatten().unwrap_or(Ok(()))
     }
 
     /// Lists and watches for ever, riding out errors. An empty `labels` selects every object.
-    pub async fn follow<K>(&self, api: Api<K>, labels: &str, summarise: impl Fn(K) -> T)
-    where
-        K: Resource + Clone + DeserializeOwned + Debug + Send + 'static,
-    {
+    pub async fn follow<K: Kind + Send + 'static>(
+        &self,
+        client: &Client,
+        labels: &str,
+        summarise: impl Fn(Object<K>) -> T,
+    ) {
+        let api = Object::<K>::api(client, "");
         let mut config = watcher::Config::default().page_size(PAGE_SIZE);
         config.label_selector = (!labels.is_empty()).then(|| labels.to_owned());
         let url = api.resource_url();
@@ -107,10 +110,19 @@ impl<T> Cache<T> {
                     }
                     // Routine: the server has compacted its history, and a list follows.
                     Err(watcher::Error::WatchError(status)) if status.code == 410 => {}
-                    Err(error) => warn!("cannot watch {url}: {}", crate::error::cause(&error)),
+                    Err(error) => {
+                        self.complain(format!("cannot watch {url}: {}", crate::error::cause(&error)))
+                    }
                 }
             }
-            warn!("listing {url} has stalled; starting again");
+            self.complain(format!("listing {url} has stalled; starting again"));
+        }
+    }
+
+    fn complain(&self, why: String) {
+        warn!("{why}");
+        if *self.first_list.borrow() != Some(Ok(())) {
+            self.first_list.send_replace(Some(Err(why)));
         }
     }
 
@@ -172,7 +184,7 @@ impl<T> Cache<T> {
         for (key, entry) in gone {
             (self.on_change)(&key, Some(&entry.summary), None);
         }
-        self.synced.send_replace(true);
+        self.first_list.send_replace(Some(Ok(())));
     }
 
     fn stamp(&self, key: &Key) -> Option<(Option<u64>, u64)> {

@@ -12,6 +12,7 @@ mod index;
 mod key;
 pub mod lease;
 pub mod metadata;
+mod object;
 pub mod preflight;
 pub mod process;
 pub mod secret;
@@ -24,6 +25,7 @@ pub use clock::Clock;
 pub use error::{ApiError, Attempt};
 pub use index::Index;
 pub use key::Key;
+pub use object::{Kind, Object};
 
 /// Locks through poison, so that a panic over one object does not spread to all the others.
 pub fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {

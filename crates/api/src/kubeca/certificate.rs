@@ -40,6 +40,7 @@ fn renews_before_the_end() -> String {
     kind = "Certificate",
     doc = "A certificate and its key, kept in a TLS Secret and renewed before it ends.",
     namespaced,
+    derive = "Default",
     status = "CertificateStatus",
     shortname = "cert",
     shortname = "certs",

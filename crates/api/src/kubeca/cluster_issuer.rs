@@ -17,6 +17,7 @@ const EXPOSES_ITS_DEFAULT: &str = "!has(self.defaultProfile) || size(self.defaul
     version = "v1alpha1",
     kind = "ClusterIssuer",
     doc = "Offers one of the controller's CAs to Certificates, under naming rules.",
+    derive = "Default",
     status = "ClusterIssuerStatus",
     shortname = "cissuer",
     category = "kubetrust",

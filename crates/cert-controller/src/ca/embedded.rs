@@ -9,17 +9,16 @@ use anyhow::{Context, Result, anyhow};
 use api::kubeca::{ClusterIssuer, keys};
 use common::metadata::annotation;
 use common::secret::{self, Edit};
-use common::{ApiError, Attempt, Key};
+use common::{ApiError, Attempt, Key, Object};
 use jiff::{SignedDuration, Timestamp};
 use k8s_openapi::api::core::v1::Secret;
 use kube::api::ListParams;
 use kube::core::PartialObjectMeta;
-use kube::{Api, Client, ResourceExt};
+use kube::{Client, ResourceExt};
 use pki::{Certificate, Chain, KeyKind, PrivateKey, Role, Template, Usages};
 use tracing::info;
 
 use super::{Authority, Ca, CaKey, Fields, Profile};
-use crate::resource;
 
 const LABEL: &str = "kubeca.svc";
 const ROOT_CERTIFICATE: &str = "root.crt";
@@ -52,7 +51,7 @@ pub(crate) enum Error {
 
 /// The CA in the Secret, or `None` if there is no Secret.
 pub(crate) async fn load(client: &Client, key: &Key) -> Result<Option<Authority>, Error> {
-    secret::read(client, key).await?.map(|secret| open(&secret, key)).transpose()
+    Object::read(client, key).await?.map(|secret| open(&secret, key)).transpose()
 }
 
 /// The CA in the Secret, which is created first if that is safe or `new_ca` insists.
@@ -69,7 +68,7 @@ pub(crate) async fn load_or_create(
         if !new_ca && let Some(trace) = trace_of_earlier_ca(client).await? {
             return Err(Error::Lost { secret: key.clone(), trace });
         }
-        match secret::create(client, key, "Opaque", generate(now)?).await {
+        match secret::create(client, key, "Opaque", &generate(now)?).await {
             // Another replica was first, and its CA is the one.
             Err(error) if error.is_conflict() => {}
             created => {
@@ -82,12 +81,12 @@ pub(crate) async fn load_or_create(
 }
 
 async fn trace_of_earlier_ca(client: &Client) -> Result<Option<String>, ApiError> {
-    let issuers = resource::api::<ClusterIssuer>(client, "").list(&ListParams::default()).await;
+    let issuers = Object::<ClusterIssuer>::api(client, "").list(&ListParams::default()).await;
     let mut issuers = issuers.attempt("list", "ClusterIssuers")?.into_iter();
-    if let Some(issuer) = issuers.find(|issuer| issuer.data["status"]["issuerKeyID"].is_string()) {
+    if let Some(issuer) = issuers.find(|issuer| issuer.status["issuerKeyID"].is_string()) {
         return Ok(Some(format!("the status of ClusterIssuer {}", issuer.name_any())));
     }
-    let secrets = Api::<PartialObjectMeta<Secret>>::all(client.clone());
+    let secrets = Object::<PartialObjectMeta<Secret>>::api(client, "");
     let mut params = ListParams::default().labels(&format!("{}=true", keys::MANAGED)).limit(250);
     loop {
         let page = secrets.list(&params).await.attempt("list", "managed Secrets")?;
@@ -129,13 +128,13 @@ fn generate(now: Timestamp) -> Result<Edit, pki::Error> {
 }
 
 /// Signing does not need the root's key, so it may have been moved to safer storage.
-fn open(secret: &Secret, key: &Key) -> Result<Authority, Error> {
+fn open(secret: &Object<Secret>, key: &Key) -> Result<Authority, Error> {
     let open = || -> Result<Authority> {
         let file = |name: &str| secret::file(secret, name).with_context(|| format!("it has no {name}"));
-        let root = Certificate::from_pem(file(ROOT_CERTIFICATE)?).context(ROOT_CERTIFICATE)?;
+        let root = Certificate::from_pem(&file(ROOT_CERTIFICATE)?).context(ROOT_CERTIFICATE)?;
         let signer =
-            Certificate::from_pem(file(INTERMEDIATE_CERTIFICATE)?).context(INTERMEDIATE_CERTIFICATE)?;
-        let key = PrivateKey::from_pem(file(INTERMEDIATE_KEY)?).context(INTERMEDIATE_KEY)?;
+            Certificate::from_pem(&file(INTERMEDIATE_CERTIFICATE)?).context(INTERMEDIATE_CERTIFICATE)?;
+        let key = PrivateKey::from_pem(&file(INTERMEDIATE_KEY)?).context(INTERMEDIATE_KEY)?;
         let chain = Chain::build(signer, &[], &[root]).context(INTERMEDIATE_CERTIFICATE)?;
         let mut ca = Ca::new(LABEL, chain, CaKey::Local(key)).context(INTERMEDIATE_KEY)?;
         profiles()?.into_iter().for_each(|profile| ca.serve(Arc::new(profile)));
@@ -171,8 +170,7 @@ fn profiles() -> Result<Vec<Profile>> {
 
 #[cfg(test)]
 pub(crate) fn for_tests(now: Timestamp) -> Authority {
-    open(&Secret { data: Some(generate(now).unwrap().data), ..Secret::default() }, &Key::new("ns", "ca"))
-        .unwrap()
+    open(&crate::testing::object(generate(now).unwrap().to_json()), &Key::new("ns", "ca")).unwrap()
 }
 
 #[cfg(test)]
@@ -208,7 +206,9 @@ mod tests {
             let mut data = ours.clone();
             data.remove(file);
             data.extend(content.map(|content| (file.to_owned(), content.clone())));
-            let error = open(&Secret { data: Some(data), ..Secret::default() }, &Key::new("ns", "ca")).err();
+            let error =
+                open(&crate::testing::object(serde_json::json!({ "data": data })), &Key::new("ns", "ca"))
+                    .err();
             match (error.map(|error| error.to_string()), cause) {
                 (Some(error), Some(cause)) => assert!(error.contains(cause), "{error}"),
                 (error, cause) => assert_eq!(error.as_deref(), cause, "{file}"),

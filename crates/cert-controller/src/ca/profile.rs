@@ -81,7 +81,7 @@ impl Profile {
             })
             .map_err(|(kind, name)| {
                 format!(
-                    "profile {} allows no {kind}; remove \"{name}\" or set another spec.profile",
+                    "spec.profile: profile {} allows no {kind}; remove \"{name}\" or choose another",
                     self.name
                 )
             })

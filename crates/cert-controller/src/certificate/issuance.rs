@@ -1,17 +1,11 @@
-//! Makes a key and has it signed.
-
-use std::sync::Arc;
+//! Has a key signed.
 
 use common::ApiError;
 use jiff::{SignedDuration, Timestamp};
-use pki::{Certificate, KeyKind, PrivateKey, Role, Template};
-use tokio::sync::Semaphore;
+use pki::{Certificate, PrivateKey, Role, Template};
 
 use super::renewal::{self, Trigger};
 use super::request::Request;
-
-/// An RSA key takes a core for up to seconds.
-const CONCURRENT_RSA_KEYS: usize = 2;
 
 /// A failure that may pass on another try.
 #[derive(Debug, thiserror::Error)]
@@ -48,27 +42,6 @@ impl Signed {
             && renewal::fits(request, &self.leaf)
             && request.ca.chain.signed(&self.leaf)
             && !renewal::is_due(request, &self.leaf, Some(self.issued_at), now)
-    }
-}
-
-pub(super) struct KeyMaker(Arc<Semaphore>);
-
-impl KeyMaker {
-    pub(super) fn new() -> Self {
-        Self(Arc::new(Semaphore::new(CONCURRENT_RSA_KEYS)))
-    }
-
-    pub(super) async fn make(&self, kind: KeyKind) -> Result<PrivateKey, Error> {
-        if !matches!(kind, KeyKind::Rsa(_)) {
-            return Ok(PrivateKey::generate(kind)?);
-        }
-        let permit = self.0.clone().acquire_owned().await.map_err(|_| Error::Interrupted)?;
-        let generate = move || {
-            // The thread runs on even if this pass is given up, and must count until it is done.
-            let _permit = permit;
-            PrivateKey::generate(kind)
-        };
-        Ok(tokio::task::spawn_blocking(generate).await.map_err(|_| Error::Interrupted)??)
     }
 }
 

@@ -5,6 +5,7 @@
 //! signs through [`issuance`] and stores the result, and [`status`] words the outcome.
 
 mod issuance;
+mod key_maker;
 mod observe;
 mod pass;
 mod plan;
@@ -18,10 +19,9 @@ mod status;
 mod tests;
 mod throttle;
 
-use api::kubeca::{CertificateSpec, CertificateStatus, ClusterIssuerSpec, keys};
-use common::Key;
+use api::kubeca::{Certificate, CertificateSpec, CertificateStatus, ClusterIssuerSpec, keys};
 use common::metadata::annotation;
-use kube::api::DynamicObject;
+use common::{Key, Object};
 
 pub(crate) use self::reconciler::{CONTROLLER_NAME, DEFAULT_MAX_CONCURRENT_RECONCILES, Reconciler};
 pub(crate) use self::secret::Stored;
@@ -41,7 +41,7 @@ pub(crate) struct Declared {
 }
 
 impl Declared {
-    pub(crate) fn summarise(object: DynamicObject) -> Self {
+    pub(crate) fn summarise(object: Object<Certificate>) -> Self {
         let (metadata, spec) = (&object.metadata, resource::spec(&object));
         let inputs =
             serde_json::to_vec(&(&metadata.annotations, &metadata.owner_references)).unwrap_or_default();

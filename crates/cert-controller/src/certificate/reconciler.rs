@@ -3,10 +3,11 @@
 use std::collections::HashMap;
 use std::sync::{Arc, Mutex};
 
-use common::workqueue::Next;
+use common::workqueue::{Next, Queue};
 use common::{Key, lock};
 
-use super::issuance::{Error, KeyMaker};
+use super::issuance::Error;
+use super::key_maker::KeyMaker;
 use super::observe::observe;
 use super::pass::{self, Memory};
 use crate::cluster::Context;
@@ -23,8 +24,8 @@ pub(crate) struct Reconciler {
 }
 
 impl Reconciler {
-    pub(crate) fn new(context: Arc<Context>) -> Arc<Self> {
-        Arc::new(Self { context, keys: KeyMaker::new(), memories: Mutex::default() })
+    pub(crate) fn new(context: Arc<Context>, queue: Queue) -> Arc<Self> {
+        Arc::new(Self { context, keys: KeyMaker::new(queue), memories: Mutex::default() })
     }
 
     /// Brings one Certificate's Secret and status up to date. Only what may pass on a retry is an error.

@@ -68,7 +68,7 @@ fn under(offer: &Offer<'_>, seen: &Observed<'_>) -> Result<Request, String> {
     if lifetime - profile.backdate < SHORTEST_USABLE_LIFETIME {
         let [lifetime, least] = [lifetime, profile.backdate + SHORTEST_USABLE_LIFETIME].map(duration::format);
         return Err(format!(
-            "a lifetime of {lifetime} is too short: with the backdating of profile {}, spec.duration, the \
+            "spec.duration: a lifetime of {lifetime} is too short; with the backdating of profile {}, it, the \
              profile's expiry and the issuer's maxDuration must each be at least {least}",
             profile.name
         ));

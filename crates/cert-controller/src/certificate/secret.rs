@@ -4,9 +4,9 @@ use std::collections::BTreeMap;
 
 use api::duration;
 use api::kubeca::{self, CertificateSpec, keys};
-use common::Key;
 use common::metadata::{self, controller_reference, is_label_key, is_label_value};
 use common::secret::{Edit, file};
+use common::{Key, Object};
 use jiff::Timestamp;
 use k8s_openapi::api::core::v1::Secret;
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::OwnerReference;
@@ -51,15 +51,14 @@ pub(super) enum Content {
 }
 
 impl Stored {
-    pub(crate) fn summarise(secret: &Secret) -> Self {
-        let content_of = |name: &str| file(secret, name).unwrap_or_default();
-        let content =
-            match (Certificate::from_pem(content_of(CHAIN_FILE)), PrivateKey::from_pem(content_of(KEY_FILE)))
-            {
-                (Ok(leaf), Ok(key)) if key.public().is(leaf.public_key()) => Content::Leaf(Box::new(leaf)),
-                (Ok(_), Ok(_)) => Content::Mismatched,
-                _ => Content::Missing,
-            };
+    pub(crate) fn summarise(secret: &Object<Secret>) -> Self {
+        let [chain, key, root] =
+            [CHAIN_FILE, KEY_FILE, ROOT_FILE].map(|name| file(secret, name).unwrap_or_default());
+        let content = match (Certificate::from_pem(&chain), PrivateKey::from_pem(&key)) {
+            (Ok(leaf), Ok(key)) if key.public().is(leaf.public_key()) => Content::Leaf(Box::new(leaf)),
+            (Ok(_), Ok(_)) => Content::Mismatched,
+            _ => Content::Missing,
+        };
         let ours = |all: &Pairs, record: &str| -> Pairs {
             let templated: Vec<_> = recorded(secret.annotations(), record).collect();
             let ours = all.iter().filter(|(key, _)| is_reserved(key) || templated.contains(&key.as_str()));
@@ -67,14 +66,14 @@ impl Stored {
         };
         Self {
             version: secret.resource_version().unwrap_or_default(),
-            foreign_type: secret.type_.clone().filter(|kind| kind != TYPE),
-            immutable: secret.immutable == Some(true),
+            foreign_type: secret.type_.as_str().filter(|kind| *kind != TYPE).map(str::to_owned),
+            immutable: secret.immutable == true,
             owners: secret.owner_references().to_vec(),
             labels: ours(secret.labels(), keys::TEMPLATE_LABELS),
             annotations: ours(secret.annotations(), keys::TEMPLATE_ANNOTATIONS),
             content,
-            chain_digest: sha256(content_of(CHAIN_FILE)),
-            root_digest: sha256(content_of(ROOT_FILE)),
+            chain_digest: sha256(&chain),
+            root_digest: sha256(&root),
         }
     }
 
@@ -104,29 +103,23 @@ impl Stored {
     ) -> Result<(), Refusal> {
         let is_offered =
             [keys::MANAGED, keys::ADOPT].iter().any(|label| metadata::is_marked(&self.labels, label));
-        let problem = match (metadata::controller(&self.owners), &self.foreign_type, rival) {
-            (Some(owner), ..) if !metadata::refers_to::<kubeca::Certificate>(owner, certificate.name()) => {
-                format!(
-                    "is controlled by {} {} ({}); use another spec.secretName",
-                    owner.kind, owner.name, owner.api_version
-                )
-            }
-            (_, Some(kind), _) => {
-                format!("has type {kind}, not {TYPE}; delete it, or use another spec.secretName")
-            }
-            _ if self.immutable => "is immutable; delete it, or use another spec.secretName".to_owned(),
-            (None, _, Some(rival)) => {
-                format!("belongs to Certificate {}; use another spec.secretName", rival.name())
-            }
+        let (problem, remedy) = match (metadata::controller(&self.owners), &self.foreign_type, rival) {
+            (Some(owner), ..) if !metadata::refers_to::<kubeca::Certificate>(owner, certificate.name()) => (
+                format!("is controlled by {} {} ({})", owner.kind, owner.name, owner.api_version),
+                String::new(),
+            ),
+            (_, Some(kind), _) => (format!("has type {kind}, not {TYPE}"), "delete it, or ".to_owned()),
+            _ if self.immutable => ("is immutable".to_owned(), "delete it, or ".to_owned()),
+            (None, _, Some(rival)) => (format!("belongs to Certificate {}", rival.name()), String::new()),
             (None, ..) if !is_offered => {
-                format!(
-                    "is not ours; delete it, label it {}=true, or use another spec.secretName",
-                    keys::ADOPT
-                )
+                ("is not ours".to_owned(), format!("label it {}=true, delete it, or ", keys::ADOPT))
             }
             _ => return Ok(()),
         };
-        Err(Refusal::SecretConflict(format!("Secret {} {problem}", secret.name())))
+        let name = secret.name();
+        Err(Refusal::SecretConflict(format!(
+            "Secret {name} {problem}; {remedy}recreate this Certificate with another spec.secretName"
+        )))
     }
 }
 

@@ -15,8 +15,8 @@ const FAILED: &str = "Failed";
 
 /// How a pass ended.
 pub(super) enum Outcome {
-    /// The Secret holds a leaf that meets this request.
-    Ready(Request),
+    /// The Secret holds a leaf that meets this request. The text says why a repair of it has not been made.
+    Ready(Request, Option<String>),
     Refused(Refusal),
     /// A new leaf is due but is not there yet, for this reason.
     Delayed(Trigger, String),
@@ -35,7 +35,7 @@ pub(super) fn after(
     if failed {
         status.failed_attempts = Some(status.failed_attempts.unwrap_or(0).saturating_add(1));
         status.last_failure_time = Some(api_time(now));
-    } else if matches!(outcome, Outcome::Ready(_)) {
+    } else if matches!(outcome, Outcome::Ready(..)) {
         (status.failed_attempts, status.last_failure_time) = (None, None);
     }
 
@@ -45,9 +45,14 @@ pub(super) fn after(
     let mut conditions =
         Writer { conditions: &mut status.conditions, generation: seen.declared.identity.generation, now };
     match outcome {
-        Outcome::Ready(_) => {
+        Outcome::Ready(_, unrepaired) => {
             conditions.set(READY, true, ISSUED, &valid);
-            conditions.set(ISSUING, false, ISSUED, "the Secret is up to date");
+            conditions.set(
+                ISSUING,
+                false,
+                ISSUED,
+                unrepaired.as_deref().unwrap_or("the Secret is up to date"),
+            );
         }
         Outcome::Refused(refusal) => {
             let message = refusal.to_string();
@@ -109,7 +114,7 @@ fn describe_leaf(status: &mut CertificateStatus, seen: &Observed<'_>, outcome: &
     status.not_before = leaf.map(|leaf| api_time(leaf.not_before()));
     status.not_after = leaf.map(|leaf| api_time(leaf.not_after()));
     match (outcome, leaf) {
-        (Outcome::Ready(request), Some(leaf)) => {
+        (Outcome::Ready(request, _), Some(leaf)) => {
             status.issuer_label = Some(request.ca.label.clone());
             status.issuer_key_id = Some(request.ca.chain.key_id().to_owned());
             status.renewal_time =

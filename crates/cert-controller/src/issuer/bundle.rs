@@ -1,6 +1,7 @@
 //! The ConfigMaps that publish an issuer's root.
 
 use api::kubeca::{ClusterIssuer, keys};
+use common::Object;
 use common::metadata::{self, annotation, controller_reference};
 use k8s_openapi::api::core::v1::ConfigMap;
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::OwnerReference;
@@ -36,12 +37,12 @@ pub(super) struct Owner<'a> {
 }
 
 impl Bundle {
-    pub(crate) fn summarise(map: ConfigMap) -> Self {
+    pub(crate) fn summarise(map: Object<ConfigMap>) -> Self {
         Self {
             managed: metadata::is_marked(map.labels(), keys::MANAGED),
-            immutable: map.immutable == Some(true),
+            immutable: map.immutable == true,
             issuer: annotation(&map.metadata, keys::ISSUER).map(str::to_owned),
-            digest: map.data.as_ref().and_then(|data| data.get(FILE)).map(|pem| pki::sha256(pem.as_bytes())),
+            digest: map.data[FILE].as_str().map(|pem| pki::sha256(pem.as_bytes())),
             version: map.metadata.resource_version.unwrap_or_default(),
             owners: map.metadata.owner_references.unwrap_or_default(),
         }

@@ -5,13 +5,13 @@ use std::path::Path;
 use anyhow::{Context, Result, ensure};
 use api::kubeca::ClusterIssuer;
 use common::metadata::is_dns_subdomain;
-use common::{ApiError, Attempt, Key};
+use common::{ApiError, Attempt, Key, Object};
 use kube::api::{Patch, PatchParams};
 use kube::{Client, Resource, ResourceExt};
 use serde_json::{Value, json};
 
 use super::policy::Policy;
-use crate::{document, resource};
+use crate::document;
 
 pub(crate) struct DefaultIssuer {
     issuer: ClusterIssuer,
@@ -47,8 +47,8 @@ impl DefaultIssuer {
     /// Applies it, unless the cluster has it already.
     pub(crate) async fn apply(&self, client: &Client) -> Result<(), ApiError> {
         let (key, labels, annotations) = (self.key(), self.issuer.labels(), self.issuer.annotations());
-        if let Some(stored) = resource::read::<ClusterIssuer>(client, &key).await?
-            && stored.data["spec"] == self.spec
+        if let Some(stored) = Object::<ClusterIssuer>::read(client, &key).await?
+            && stored.spec == self.spec
             && labels.iter().all(|(key, value)| stored.labels().get(key) == Some(value))
             && annotations.iter().all(|(key, value)| stored.annotations().get(key) == Some(value))
         {
@@ -61,7 +61,7 @@ impl DefaultIssuer {
             "spec": self.spec,
         });
         let params = PatchParams::apply(crate::PROGRAM).force().validation_strict();
-        let applied = resource::api::<ClusterIssuer>(client, "")
+        let applied = Object::<ClusterIssuer>::api(client, "")
             .patch(key.name(), &params, &Patch::Apply(manifest))
             .await;
         applied.map(drop).attempt("apply the default ClusterIssuer", &key)

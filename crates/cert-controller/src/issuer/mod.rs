@@ -8,9 +8,9 @@ mod status;
 
 use std::sync::Arc;
 
-use api::kubeca::{ClusterIssuerSpec, ClusterIssuerStatus};
+use api::kubeca::{ClusterIssuer, ClusterIssuerSpec, ClusterIssuerStatus};
+use common::Object;
 use jiff::{SignedDuration, Timestamp};
-use kube::api::DynamicObject;
 
 pub(crate) use self::bundle::Bundle;
 use self::policy::Policy;
@@ -61,7 +61,7 @@ pub(crate) struct Offer<'a> {
 }
 
 impl Issuer {
-    pub(crate) fn summarise(object: DynamicObject) -> Self {
+    pub(crate) fn summarise(object: Object<ClusterIssuer>) -> Self {
         let spec = resource::spec::<ClusterIssuerSpec>(&object);
         let policy = spec.as_ref().map_err(String::clone).and_then(|spec| Policy::new(spec.policy.as_ref()));
         Self {

@@ -7,12 +7,10 @@ use std::time::Duration;
 use api::kubeca::{ClusterIssuer, READY};
 use common::events::Subject;
 use common::workqueue::Next;
-use common::{ApiError, Attempt, Key, conditions, lock};
+use common::{ApiError, Attempt, Key, Object, conditions, lock};
 use futures::{StreamExt, stream};
 use k8s_openapi::api::core::v1::ConfigMap;
-use kube::Api;
-use kube::api::{DeleteParams, Patch, PatchParams, PostParams, Preconditions};
-use kube::core::Request;
+use kube::api::{DeleteParams, Preconditions};
 use tokio::sync::OnceCell;
 
 use super::Issuer;
@@ -29,18 +27,18 @@ const CONCURRENT_WRITES: usize = 4;
 
 pub(crate) struct Reconciler {
     context: Arc<Context>,
-    /// The conflicts that each issuer has reported, so that a retry does not repeat them.
-    conflicts: Mutex<HashMap<Key, BTreeMap<Key, String>>>,
+    /// The problems with ConfigMaps that each issuer has reported, so that a retry does not repeat them.
+    reported: Mutex<HashMap<Key, BTreeMap<Key, String>>>,
 }
 
 impl Reconciler {
     pub(crate) fn new(context: Arc<Context>) -> Arc<Self> {
-        Arc::new(Self { context, conflicts: Mutex::default() })
+        Arc::new(Self { context, reported: Mutex::default() })
     }
 
     pub(crate) async fn reconcile(self: Arc<Self>, key: Key) -> Result<Next, ApiError> {
         let context = &*self.context;
-        let mut reported = lock(&self.conflicts).remove(&key).unwrap_or_default();
+        let mut reported = lock(&self.reported).remove(&key).unwrap_or_default();
         let Some(issuer) = context.cluster.issuers.get(&key).filter(|issuer| !issuer.identity.deleting)
         else {
             return Ok(Next::OnChange);
@@ -58,7 +56,7 @@ impl Reconciler {
             Next::At(time) if !reported.is_empty() => Next::At(time.min(now + CONFLICT_RETRY)),
             next => next,
         };
-        lock(&self.conflicts).insert(key.clone(), reported);
+        lock(&self.reported).insert(key.clone(), reported);
         outcome.map(|()| next)
     }
 }
@@ -112,22 +110,20 @@ impl Pass<'_> {
         let (mut first_error, mut unserved) = (Ok(()), BTreeSet::new());
         reported.retain(|key, _| wanted.contains(key));
         for (outcome, key) in outcomes {
-            match outcome {
+            let problem = match &outcome {
                 Ok(None) => {
                     reported.remove(&key);
                     continue;
                 }
-                Ok(Some(why)) if reported.get(&key) == Some(&why) => {}
-                Ok(Some(why)) => {
-                    self.context.events.warning(
-                        self.subject(),
-                        "ConfigMapConflict",
-                        format!("ConfigMap {key} {why}"),
-                    );
-                    reported.insert(key.clone(), why);
-                }
-                Err(error) => first_error = first_error.and(Err(error)),
+                Ok(Some(why)) => Some(("ConfigMapConflict", format!("ConfigMap {key} {why}"))),
+                Err(error) => (!error.is_conflict()).then(|| ("ConfigMapWriteFailed", error.to_string())),
+            };
+            if let Some((reason, message)) = problem
+                && reported.insert(key.clone(), message.clone()).as_ref() != Some(&message)
+            {
+                self.context.events.warning(self.subject(), reason, message);
             }
+            first_error = first_error.and(outcome.map(drop));
             unserved.insert(key.namespace().to_owned());
         }
         for (key, bundle) in cluster.bundles.all() {
@@ -144,13 +140,7 @@ impl Pass<'_> {
     async fn publish(&self, key: &Key, root_pem: &str) -> Result<Option<String>, ApiError> {
         let owner = Owner { name: self.key.name(), uid: &self.issuer.identity.uid };
         let stored = match self.context.cluster.bundles.get(key) {
-            None => self
-                .api(key)
-                .get_opt(key.name())
-                .await
-                .attempt("read ConfigMap", key)?
-                .map(Bundle::summarise)
-                .map(Arc::new),
+            None => Object::read(&self.context.client, key).await?.map(Bundle::summarise).map(Arc::new),
             cached => cached,
         };
         match owner.plan(stored.as_deref(), root_pem) {
@@ -178,8 +168,7 @@ impl Pass<'_> {
             None if self.is_current().await? => {
                 let preconditions =
                     Preconditions { resource_version: Some(bundle.version.clone()), uid: None };
-                let deleted = self
-                    .api(key)
+                let deleted = Object::<ConfigMap>::api(&self.context.client, key.namespace())
                     .delete(key.name(), &DeleteParams::default().preconditions(preconditions))
                     .await;
                 deleted
@@ -201,17 +190,13 @@ impl Pass<'_> {
         if !self.is_current().await? {
             return Ok(());
         }
-        let (api, body, bundles) =
-            (self.api(key), owner.body(key.name(), stored, root_pem), &self.context.cluster.bundles);
-        let requests = Request::new(api.resource_url());
-        let request = match stored {
-            Some(_) => requests.patch(key.name(), &PatchParams::default(), &Patch::Merge(body)),
-            None => requests.create(&PostParams::default(), body.to_string().into_bytes()),
+        let Context { client, cluster, .. } = self.context;
+        let (body, ticket) = (owner.body(key.name(), stored, root_pem), cluster.bundles.ticket());
+        let written = match stored {
+            Some(_) => Object::update(client, key, &body).await?,
+            None => Object::create(client, key, &body).await?,
         };
-        let ticket = bundles.ticket();
-        let request = request.map_err(kube::Error::BuildRequest).attempt("write ConfigMap", key)?;
-        let written = self.context.client.request(request).await.attempt("write ConfigMap", key)?;
-        bundles.write_through(ticket, written, Bundle::summarise);
+        cluster.bundles.write_through(ticket, written, Bundle::summarise);
         Ok(())
     }
 
@@ -219,13 +204,9 @@ impl Pass<'_> {
     /// `kubectl delete --cascade=orphan` has just set free. Its change will wake it again.
     async fn is_current(&self) -> Result<bool, ApiError> {
         let ask = || async {
-            let live = resource::read::<ClusterIssuer>(&self.context.client, self.key).await?;
+            let live = Object::<ClusterIssuer>::read(&self.context.client, self.key).await?;
             Ok(live.is_some_and(|live| Identity::of(&live).has_same_spec(&self.issuer.identity)))
         };
         self.is_current.get_or_try_init(ask).await.copied()
-    }
-
-    fn api(&self, key: &Key) -> Api<ConfigMap> {
-        Api::namespaced(self.context.client.clone(), key.namespace())
     }
 }

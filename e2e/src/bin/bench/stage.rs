@@ -98,10 +98,6 @@ impl Stage {
 }
 
 fn certificate(namespace: &str, name: &str) -> Result<DynamicObject> {
-    Ok(serde_json::from_value(json!({
-        "apiVersion": format!("{}/v1alpha1", objects::GROUP),
-        "kind": "Certificate",
-        "metadata": { "name": name },
-        "spec": { "issuerRef": { "name": "kubeca" }, "dnsNames": [format!("{name}.{namespace}.svc")] },
-    }))?)
+    let spec = json!({ "issuerRef": { "name": "kubeca" }, "dnsNames": [format!("{name}.{namespace}.svc")] });
+    Ok(serde_json::from_value(objects::certificate(namespace, name, spec))?)
 }

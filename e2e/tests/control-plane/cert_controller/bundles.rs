@@ -73,6 +73,7 @@ async fn a_renamed_bundle_goes_only_once_its_successor_is_there() -> Result<()> 
     })
     .await?;
     assert!(scene.config_maps.get_opt("old").await?.is_some());
+    scene.events(&scene.name, &["Normal Ready", "Warning ConfigMapWriteFailed"]).await?;
     outage.remove();
 
     bundle_becomes(&scene, "new", &root).await?;

@@ -6,7 +6,7 @@ use jiff::Timestamp;
 use kube::ResourceExt;
 use serde_json::{Value, json};
 
-use super::scene::time;
+use super::scene::{becomes, time};
 use super::{Scene, key, shared};
 
 async fn failed_attempts(scene: &Scene<'_>, at_least: i64) -> Result<Value> {
@@ -108,11 +108,20 @@ async fn a_lost_reply_issues_once_and_says_so() -> Result<()> {
 }
 
 #[tokio::test]
-async fn failing_events_do_not_hold_up_issuance() -> Result<()> {
+async fn a_repair_that_fails_is_explained_and_retried() -> Result<()> {
     let scene = Scene::new().await?;
-    let _outage = scene.proxy.add(Rule::new("POST", scene.path("events"), Fault::Fail(403)));
     scene.issue("web", json!({})).await?;
-    scene.at_rest().await?;
-    assert_eq!((scene.writes("events"), scene.writes("secrets")), (1, 1));
+    let outage = scene.proxy.add(Rule::new("PATCH", scene.path("secrets"), Fault::Fail(403)));
+    scene.edit("web", json!({ "secretTemplate": { "labels": { "app": "web" } } })).await?;
+
+    let conditions = failed_attempts(&scene, 1).await?["conditions"].take();
+    assert!(
+        conditions[0]["status"] == "True" && conditions[1]["message"].to_string().contains("HTTP 403"),
+        "{conditions}"
+    );
+    outage.remove();
+    becomes("the count", json!(null), || async { Ok(scene.status("web").await?["failedAttempts"].take()) })
+        .await?;
+    assert_eq!(scene.secrets.get("web").await?.labels()["app"], "web");
     Ok(())
 }

@@ -69,11 +69,7 @@ async fn a_leader_that_is_cut_off_steps_down_before_another_takes_over() -> Resu
 async fn sigterm_finishes_the_work_releases_the_lease_and_exits_zero() -> Result<()> {
     let (plane, _turn) = exclusive().await?;
     let proxy = Proxy::start(plane)?;
-    let controller = Controller::on(plane)
-        .through(&proxy)
-        .args(["-stackdriver", "-leader-election-id=ours"])
-        .start()
-        .await?;
+    let controller = Controller::on(plane).through(&proxy).arg("-stackdriver").start().await?;
     let scene = Scene::on(plane, &proxy, json!({ "issuerLabel": "kubeca.svc" })).await?;
     let slow = proxy.add(Rule::new("POST", scene.path("secrets"), Fault::Delay(Duration::from_secs(2))));
     scene.create("web", json!({})).await?;
@@ -83,7 +79,9 @@ async fn sigterm_finishes_the_work_releases_the_lease_and_exits_zero() -> Result
 
     assert_eq!(scene.status("web").await?["revision"], 1);
     scene.events("web", &["Normal Issued"]).await?;
-    let lease = Api::<Lease>::namespaced(plane.client()?, Controller::NAMESPACE).get("ours").await?;
+    let lease = Api::<Lease>::namespaced(plane.client()?, Controller::NAMESPACE)
+        .get("kube-ca-leader-election")
+        .await?;
     assert_eq!(lease.spec.unwrap().holder_identity, None);
     let lines: Vec<Value> = controller.logs().lines().map(serde_json::from_str).collect::<Result<_, _>>()?;
     assert!(lines.iter().any(|line| line["reason"] == "Issued" && line["level"] == "INFO"), "{lines:?}");
@@ -145,4 +143,36 @@ async fn the_default_issuer_is_applied_once_and_kept() -> Result<()> {
     unready_with(&controller, "allowedUris").await?;
     assert!(issuers.get("kubeca").await?.data["spec"]["policy"]["allowedURIs"].is_array());
     Ok(())
+}
+
+#[tokio::test]
+async fn a_leader_that_cannot_list_is_unready() -> Result<()> {
+    let (plane, _turn) = exclusive().await?;
+    let proxy = Proxy::start(plane)?;
+    let outage = proxy.add(Rule::new("GET", "/v1/services?", Fault::Fail(500)));
+    let controller = Controller::on(plane).through(&proxy).spawn().await?;
+    unready_with(&controller, "cannot watch /api/v1/services").await?;
+    outage.remove();
+    controller.wait_until_ready().await
+}
+
+#[tokio::test]
+async fn neither_rsa_keys_nor_stuck_events_hold_up_other_certificates() -> Result<()> {
+    let (plane, _turn) = exclusive().await?;
+    let proxy = Proxy::start(plane)?;
+    let _controller =
+        Controller::on(plane).through(&proxy).arg("-max-concurrent-reconciles=1").start().await?;
+    let _stuck = proxy.add(Rule::new("POST", "/events", Fault::Delay(Duration::from_secs(3600))));
+    let scene = Scene::on(plane, &proxy, json!({ "issuerLabel": "kubeca.svc" })).await?;
+    for n in 0..40 {
+        scene
+            .create(&format!("rsa-{n}"), json!({ "privateKey": { "algorithm": "RSA", "size": 4096 } }))
+            .await?;
+    }
+
+    scene.issue("web", json!({})).await?;
+
+    // In one queue with them, it would have come last.
+    assert_eq!(scene.status("rsa-39").await?, Value::Null);
+    scene.revision("rsa-0", 1).await.map(drop)
 }

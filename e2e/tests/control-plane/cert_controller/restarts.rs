@@ -46,12 +46,79 @@ async fn a_restart_or_a_relist_writes_nothing_and_misses_nothing() -> Result<()>
         (writes, None)
     );
 
-    // A deletion that no watch reports is found by the next list.
+    // A change of status starts no pass.
+    let passes = || second.metric("kubetrust_reconcile_total", &[("controller", "certificate")]);
+    let (before, status) = (passes().await?, r#"{"status": {"failedAttempts": 7}}"#);
+    plane
+        .kubectl(&[
+            "-n",
+            &scene.name,
+            "patch",
+            "ktcert/wrong",
+            "--subresource=status",
+            "--type=merge",
+            "-p",
+            status,
+        ])
+        .await?;
+    scene.at_rest().await?;
+    assert_eq!(passes().await?, before);
+
+    // A deletion that no watch reports is found by the next list, and nothing else is written.
+    scene.issue("doomed", json!({})).await?;
+    let writes = ["secrets/web", "certificates/web"].map(|object| scene.writes(object));
     let outage = proxy.add(Rule::new("GET", "/v1/secrets?", Fault::Fail(500)));
     assert_eq!(proxy.expire_watches(""), 7);
-    scene.secrets.delete("web", &Default::default()).await?;
+    scene.secrets.delete("doomed", &Default::default()).await?;
     outage.remove();
-    scene.revision("web", 2).await.map(drop)
+    scene.revision("doomed", 2).await?;
+    becomes("the watches", json!(7), || async { Ok(json!(proxy.open_watches(""))) }).await?;
+    scene.at_rest().await?;
+    assert_eq!(["secrets/web", "certificates/web"].map(|object| scene.writes(object)), writes);
+    Ok(())
+}
+
+#[tokio::test]
+async fn a_time_that_our_types_cannot_hold_stops_no_list() -> Result<()> {
+    let (plane, _turn) = exclusive().await?;
+    let (proxy, launch) = (Proxy::start(plane)?, Controller::on(plane));
+    let controller = launch.start().await?;
+    let scene = Scene::on(plane, &proxy, embedded()).await?;
+    scene.apply("Service", "web", json!({ "spec": { "clusterIP": "None" } })).await?;
+    scene.issue("web", json!({})).await?;
+    eventually("the bundle is there", || async { Ok(scene.config_maps.get("roots").await?) }).await?;
+    controller.terminate().await?;
+    let entry = json!({
+        "manager": "future", "operation": "Update", "time": "9999-12-31T23:59:59Z", "fieldsType": "FieldsV1",
+        "fieldsV1": { "f:metadata": { "f:labels": { "f:theirs": {} } } },
+    });
+    let kubectl = async |args: &[&str]| plane.kubectl(&[&["-n", &scene.name], args].concat()).await;
+    let (namespace, issuer) = (format!("namespace/{}", scene.name), format!("cissuer/{}", scene.name));
+    for object in ["service/web", "ktcert/web", "secret/web", "configmap/roots", &namespace, &issuer] {
+        let mut entry = entry.clone();
+        entry["apiVersion"] = json!(kubectl(&["get", object, "-o", "jsonpath={.apiVersion}"]).await?);
+        let spoil =
+            json!({ "metadata": { "managedFields": [entry], "labels": { "ours": "x" } } }).to_string();
+        assert!(
+            kubectl(&[
+                "patch",
+                object,
+                "--type=merge",
+                "-p",
+                &spoil,
+                "-o",
+                "jsonpath={.metadata.managedFields}"
+            ])
+            .await?
+            .contains("9999")
+        );
+    }
+
+    let _controller = launch.start().await?;
+
+    // The test's own client could not read these objects.
+    kubectl(&["annotate", "ktcert/web", &format!("{}=now", super::key("renew-requested"))]).await?;
+    kubectl(&["wait", "ktcert/web", "--for=jsonpath={.status.revision}=2", "--timeout=1m"]).await.map(drop)
 }
 
 #[tokio::test]
@@ -135,8 +202,7 @@ async fn an_object_stored_under_a_laxer_crd_fails_alone() -> Result<()> {
     let manifest = |name: &str, field: &str, value| {
         let mut spec = json!({ "issuerRef": { "name": scene.name }, "dnsNames": ["web.test"] });
         spec[field] = value;
-        let metadata = json!({ "name": name, "namespace": scene.name });
-        json!({ "apiVersion": format!("{}/v1alpha1", objects::GROUP), "kind": "Certificate", "metadata": metadata, "spec": spec }).to_string()
+        objects::certificate(&scene.name, name, spec).to_string()
     };
     let wrong = [("days", "duration", json!("90d")), ("dsa", "privateKey", json!({ "algorithm": "DSA" }))];
     for (name, field, value) in &wrong {

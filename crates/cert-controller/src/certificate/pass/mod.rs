@@ -6,14 +6,15 @@ use std::sync::Arc;
 use std::time::Instant;
 
 use api::kubeca::Certificate;
-use common::ApiError;
 use common::secret::{self, Edit};
 use common::workqueue::Next;
+use common::{ApiError, Object};
 use jiff::Timestamp;
 use pki::PrivateKey;
 
 use super::Declared;
-use super::issuance::{self, Error, KeyMaker, Signed};
+use super::issuance::{self, Error, Signed};
+use super::key_maker::{KeyMaker, Order};
 use super::observe::see_secret;
 use super::plan::{Observed, Plan, plan};
 use super::refusal::Refusal;
@@ -23,7 +24,6 @@ use super::secret::{KEY_FILE, Stored, TYPE, Target};
 use super::status::{self, Outcome};
 use super::throttle::Throttle;
 use crate::cluster::Context;
-use crate::resource;
 
 /// What passes over one Certificate leave for the next. Losing it costs at most one more signature.
 #[derive(Default)]
@@ -33,6 +33,9 @@ pub(super) struct Memory {
     settled: Option<String>,
     /// The API server stored something other than our last write, which is a fight too.
     overruled: bool,
+    /// The request for a renewal as of our last write. A new one is let past the throttle.
+    renew_request: Option<String>,
+    key_order: Option<Order>,
     unstored: Option<Box<Signed>>,
     reissues: Throttle<3>,
     /// Repairs cost no signature, so more of them are let through.
@@ -92,7 +95,7 @@ impl Pass<'_> {
         let outcome = match (self.refresh().await, due) {
             (Ok(true), _) => self.apply(self.plan()).await?,
             (Ok(false), _) => return Ok(Next::OnChange),
-            (Err(error), Some(trigger)) => self.fail(trigger, error.into()),
+            (Err(error), Some(trigger)) => Some(self.fail(trigger, error.into())),
             (Err(error), None) => return Err(error.into()),
         };
         self.report(outcome).await
@@ -102,14 +105,14 @@ impl Pass<'_> {
     /// `kubectl delete --cascade=orphan` has just set the Secret free, we must not take it back.
     async fn refresh(&mut self) -> Result<bool, ApiError> {
         let client = &self.context.client;
-        let live = secret::read(client, &self.seen.secret()).await?;
-        let declared = resource::read::<Certificate>(client, self.seen.key).await?.map(Declared::summarise);
+        let live = Object::read(client, &self.seen.secret()).await?;
+        let declared = Object::<Certificate>::read(client, self.seen.key).await?.map(Declared::summarise);
         let Some(declared) = declared.filter(|it| it.identity.has_same_spec(&self.seen.declared.identity))
         else {
             return Ok(false);
         };
         self.seen.declared = Arc::new(declared);
-        self.stored_key = live.as_ref().and_then(|live| secret::file(live, KEY_FILE)).map(<[u8]>::to_vec);
+        self.stored_key = live.as_ref().and_then(|live| secret::file(live, KEY_FILE));
         see_secret(self.context, &mut self.seen, live.as_ref().map(Stored::summarise).map(Arc::new));
         Ok(true)
     }
@@ -118,68 +121,69 @@ impl Pass<'_> {
         plan(&self.seen, self.context.clock.now())
     }
 
-    /// Fails only if it lost a race for the Secret, which is no news for the status.
-    async fn apply(&mut self, plan: Plan) -> Result<Outcome, ApiError> {
+    /// `None` while a key is being made. Fails only if it lost a race for the Secret, which is no news for the status.
+    async fn apply(&mut self, plan: Plan) -> Result<Option<Outcome>, ApiError> {
         // A write whose reply was lost has got through after all.
         let leaf = self.seen.stored.as_ref().and_then(|stored| stored.leaf());
         if let Some(signed) = self.memory.unstored.take_if(|signed| Some(&signed.leaf) == leaf) {
             self.announce(&signed);
         }
         if !matches!(plan, Plan::Issue(..)) {
-            self.memory.unstored = None;
+            (self.memory.unstored, self.memory.key_order) = (None, None);
         }
         match plan {
-            Plan::Refuse(refusal) => Ok(Outcome::Refused(refusal)),
-            Plan::Keep(request, edit) => self.mend(edit).await.map(|()| Outcome::Ready(request)),
+            Plan::Refuse(refusal) => Ok(Some(Outcome::Refused(refusal))),
+            Plan::Keep(request, edit) => Ok(Some(Outcome::Ready(request, self.mend(edit).await?))),
             Plan::Issue(request, trigger) => self.issue(request, trigger).await,
         }
     }
 
-    async fn mend(&mut self, edit: Edit) -> Result<(), ApiError> {
-        let (now, is_fight) = (self.context.clock.now(), self.memory.overruled || self.was_edited_outside());
+    /// Returns why the repair has not been made, if it has not.
+    async fn mend(&mut self, edit: Edit) -> Result<Option<String>, ApiError> {
+        let (now, is_fight) = (self.context.clock.now(), self.is_fight());
         if edit.is_empty() {
             self.memory.overruled = false;
             self.settle();
         } else if let Some(end) = self.memory.repairs.closed_until(now).filter(|_| is_fight) {
             let is_news = self.memory.repairs.announce();
-            self.wait_until(end, is_news);
+            return Ok(Some(self.wait_until(end, is_news)));
         } else {
             match self.write(edit).await {
                 Ok(()) if is_fight => self.memory.repairs.record(now),
                 Ok(()) => {}
                 Err(error) if error.is_conflict() => return Err(error),
-                Err(error) => self.failure = Some(error.into()),
+                Err(error) => return Ok(Some(self.failure.insert(error.into()).to_string())),
             }
         }
-        Ok(())
+        Ok(None)
     }
 
-    async fn issue(&mut self, request: Request, trigger: Trigger) -> Result<Outcome, ApiError> {
-        let (start, now) = (Instant::now(), self.context.clock.now());
-        let is_fight =
-            self.memory.overruled || (self.was_edited_outside() && !self.seen.history().renewal_requested);
+    async fn issue(&mut self, request: Request, trigger: Trigger) -> Result<Option<Outcome>, ApiError> {
+        let (start, now, is_fight) = (Instant::now(), self.context.clock.now(), self.is_fight());
         if let Some(end) = self.memory.reissues.closed_until(now).filter(|_| is_fight) {
             let is_news = self.memory.reissues.announce();
-            return Ok(Outcome::Delayed(trigger, self.wait_until(end, is_news)));
+            return Ok(Some(Outcome::Delayed(trigger, self.wait_until(end, is_news))));
         }
-        match self.sign_and_store(&request, trigger).await {
-            Ok(()) => {
+        Ok(Some(match self.sign_and_store(&request, trigger).await {
+            Ok(false) => return Ok(None),
+            Ok(true) => {
                 self.context.metrics.time(&request.issuer, &request.profile.name, start.elapsed());
                 if is_fight {
                     self.memory.reissues.record(now);
                 }
-                Ok(Outcome::Ready(request))
+                Outcome::Ready(request, None)
             }
-            Err(Error::Api(error)) if error.is_conflict() => Err(error),
+            Err(Error::Api(error)) if error.is_conflict() => return Err(error),
             Err(error @ Error::Sign(pki::Error::NotPermitted(_))) => {
                 let message = format!("{error}; ask only for names within the CA's name constraints");
-                Ok(Outcome::Refused(Refusal::Rejected(trigger, message)))
+                Outcome::Refused(Refusal::Rejected(trigger, message))
             }
-            Err(error) => Ok(self.fail(trigger, error)),
-        }
+            Err(error) => self.fail(trigger, error),
+        }))
     }
 
-    async fn sign_and_store(&mut self, request: &Request, trigger: Trigger) -> Result<(), Error> {
+    /// False while the key is being made.
+    async fn sign_and_store(&mut self, request: &Request, trigger: Trigger) -> Result<bool, Error> {
         let kept_key = self
             .stored_key
             .as_deref()
@@ -192,9 +196,10 @@ impl Pass<'_> {
                 *signed
             }
             (_, Some(key)) => issuance::sign(request, key, trigger, clock.now()).await?,
-            (_, None) => {
-                issuance::sign(request, self.keys.make(request.key_kind).await?, trigger, clock.now()).await?
-            }
+            (_, None) => match self.keys.take(self.seen.key, request.key_kind, &mut self.memory.key_order)? {
+                Some(key) => issuance::sign(request, key, trigger, clock.now()).await?,
+                None => return Ok(false),
+            },
         };
         let target =
             Target { certificate: self.seen.key, declared: &self.seen.declared, request, leaf: &signed.leaf };
@@ -206,15 +211,15 @@ impl Pass<'_> {
             return Err(error.into());
         }
         self.announce(&signed);
-        Ok(())
+        Ok(true)
     }
 
     async fn write(&mut self, edit: Edit) -> Result<(), ApiError> {
         let Context { client, cluster, .. } = self.context;
         let (key, ticket) = (self.seen.secret(), cluster.secrets.ticket());
         let written = match &self.seen.stored {
-            Some(stored) => secret::update(client, &key, &stored.version, edit.clone()).await?,
-            None => secret::create(client, &key, TYPE, edit.clone()).await?,
+            Some(stored) => secret::update(client, &key, &stored.version, &edit).await?,
+            None => secret::create(client, &key, TYPE, &edit).await?,
         };
         self.memory.overruled = !edit.is_applied_to(&written);
         // The watch often brings the Secret before the reply does, and checking its key costs more than signing.
@@ -229,12 +234,16 @@ impl Pass<'_> {
         Ok(())
     }
 
-    fn was_edited_outside(&self) -> bool {
-        let version = self.seen.stored.as_ref().map(|stored| &stored.version);
-        self.memory.settled.is_some() && self.memory.settled.as_ref() != version
+    /// Whether something else has undone our last write, and nobody has asked for a renewal since.
+    fn is_fight(&self) -> bool {
+        let Memory { settled, overruled, renew_request, .. } = &*self.memory;
+        let was_edited =
+            settled.is_some() && settled.as_ref() != self.seen.stored.as_ref().map(|it| &it.version);
+        (was_edited || *overruled) && *renew_request == self.seen.declared.renew_request
     }
 
     fn settle(&mut self) {
         self.memory.settled = self.seen.stored.as_ref().map(|stored| stored.version.clone());
+        self.memory.renew_request.clone_from(&self.seen.declared.renew_request);
     }
 }

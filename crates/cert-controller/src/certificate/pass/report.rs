@@ -15,7 +15,8 @@ use crate::cluster::Context;
 use crate::resource;
 
 impl Pass<'_> {
-    pub(super) async fn report(&mut self, outcome: Outcome) -> Result<Next, Error> {
+    pub(super) async fn report(&mut self, outcome: Option<Outcome>) -> Result<Next, Error> {
+        let Some(outcome) = outcome else { return Ok(Next::OnChange) };
         let Context { client, cluster, clock, .. } = self.context;
         let (now, declared) = (clock.now(), &self.seen.declared);
         let mut status = status::after(&self.seen, &outcome, self.failure.is_some(), now);
@@ -34,7 +35,7 @@ impl Pass<'_> {
             cluster.certificates.write_through(ticket, written, Declared::summarise);
         }
         let next = match &outcome {
-            Outcome::Ready(request) => status::next_for_ready(request, &status),
+            Outcome::Ready(request, _) => status::next_for_ready(request, &status),
             Outcome::Delayed(..) => {
                 status::usable_until(&self.seen).filter(|end| now < *end).map_or(Next::OnChange, Next::At)
             }

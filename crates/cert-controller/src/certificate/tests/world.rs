@@ -1,6 +1,5 @@
 //! One Certificate and its surroundings, as JSON.
 
-use common::secret::Edit;
 use futures::FutureExt;
 use jiff::Timestamp;
 use pki::PrivateKey;
@@ -89,13 +88,8 @@ impl World {
                 (request, edit)
             }
         };
-        let Edit { labels, annotations, owners, data } = edit;
-        let mut patch = json!({ "metadata": { "labels": labels, "annotations": annotations }, "data": data });
-        if let Some(owners) = owners {
-            patch["metadata"]["ownerReferences"] = json!(owners);
-        }
-        let world = self.with(&json!({ "secret": patch }));
-        let status = status::after(&world.seen(), &Outcome::Ready(request), false, now);
+        let world = self.with(&json!({ "secret": edit.to_json() }));
+        let status = status::after(&world.seen(), &Outcome::Ready(request, None), false, now);
         world.with(&json!({ "certificate": { "status": status } }))
     }
 }

@@ -1,0 +1,180 @@
+//! Objects of any kind, read so that nothing a user can store makes them unreadable.
+//!
+//! One object that does not fit its type fails a whole list, on every retry. k8s-openapi's types are easy
+//! to fail: anyone who can edit an object can put a time in its `managedFields` that they cannot hold.
+
+use std::borrow::Cow;
+use std::collections::BTreeMap;
+use std::fmt;
+use std::marker::PhantomData;
+
+use k8s_openapi::apimachinery::pkg::apis::meta::v1::{OwnerReference, Time};
+use kube::api::{ObjectMeta, Patch, PatchParams, PostParams};
+use kube::core::{DynamicResourceScope, Request};
+use kube::{Api, Client, Resource};
+use serde::{Deserialize, Deserializer};
+use serde_json::Value;
+
+use crate::{ApiError, Attempt, Key};
+
+/// An object of kind `K`: the metadata that the API server vouches for, and the rest as plain JSON.
+#[derive(Clone, Default, Deserialize)]
+#[serde(default, bound = "K: Default")]
+pub struct Object<K> {
+    /// Without `managedFields`, `finalizers` and the time of creation.
+    #[serde(deserialize_with = "metadata")]
+    pub metadata: ObjectMeta,
+    /// The spec.
+    pub spec: Value,
+    /// The status.
+    pub status: Value,
+    /// A Secret's or ConfigMap's content.
+    pub data: Value,
+    /// A Secret's type.
+    #[serde(rename = "type")]
+    pub type_: Value,
+    /// Whether a Secret or ConfigMap is frozen.
+    pub immutable: Value,
+    #[serde(skip)]
+    kind: PhantomData<K>,
+}
+
+fn metadata<'de, D: Deserializer<'de>>(input: D) -> Result<ObjectMeta, D::Error> {
+    #[derive(Deserialize)]
+    #[serde(rename_all = "camelCase")]
+    struct Vouched {
+        name: Option<String>,
+        namespace: Option<String>,
+        uid: Option<String>,
+        resource_version: Option<String>,
+        generation: Option<i64>,
+        deletion_timestamp: Option<String>,
+        labels: Option<BTreeMap<String, String>>,
+        annotations: Option<BTreeMap<String, String>>,
+        owner_references: Option<Vec<OwnerReference>>,
+    }
+    let read = Vouched::deserialize(input)?;
+    Ok(ObjectMeta {
+        name: read.name,
+        namespace: read.namespace,
+        uid: read.uid,
+        resource_version: read.resource_version,
+        generation: read.generation,
+        // A grace period can push it out of range.
+        deletion_timestamp: read
+            .deletion_timestamp
+            .map(|text| Time(text.parse().unwrap_or(jiff::Timestamp::MAX))),
+        labels: read.labels,
+        annotations: read.annotations,
+        owner_references: read.owner_references,
+        ..ObjectMeta::default()
+    })
+}
+
+/// A kind whose name and path are known at compile time.
+pub trait Kind: Resource<DynamicType = ()> + Clone + Default {}
+impl<K: Resource<DynamicType = ()> + Clone + Default> Kind for K {}
+
+impl<K: Kind> Object<K> {
+    /// The objects in `namespace`, or in all if that is empty.
+    pub fn api(client: &Client, namespace: &str) -> Api<Self> {
+        match namespace {
+            "" => Api::all_with(client.clone(), &()),
+            _ => Api::namespaced_with(client.clone(), namespace, &()),
+        }
+    }
+
+    /// Reads one from the API server.
+    pub async fn read(client: &Client, key: &Key) -> Result<Option<Self>, ApiError> {
+        Self::api(client, key.namespace()).get_opt(key.name()).await.attempt("read", Self::describe(key))
+    }
+
+    /// Creates one from `body`, which holds its name. It is a conflict if one exists.
+    pub async fn create(client: &Client, key: &Key, body: &Value) -> Result<Self, ApiError> {
+        let requests = Request::new(Self::api(client, key.namespace()).resource_url());
+        let outcome = match requests.create(&PostParams::default(), body.to_string().into_bytes()) {
+            Ok(request) => client.request(request).await,
+            Err(error) => Err(kube::Error::BuildRequest(error)),
+        };
+        outcome.attempt("create", Self::describe(key))
+    }
+
+    /// Sends a merge patch. If that names a `resourceVersion`, any other is a conflict.
+    pub async fn update(client: &Client, key: &Key, patch: &Value) -> Result<Self, ApiError> {
+        let (api, params) = (Self::api(client, key.namespace()), PatchParams::default());
+        api.patch(key.name(), &params, &Patch::Merge(patch)).await.attempt("update", Self::describe(key))
+    }
+
+    /// The same on the status subresource.
+    pub async fn update_status(client: &Client, key: &Key, patch: &Value) -> Result<Self, ApiError> {
+        let (api, params) = (Self::api(client, key.namespace()), PatchParams::default());
+        let outcome = api.patch_status(key.name(), &params, &Patch::Merge(patch)).await;
+        outcome.attempt("write the status of", Self::describe(key))
+    }
+
+    fn describe(key: &Key) -> impl fmt::Display {
+        fmt::from_fn(move |f| write!(f, "{} {key}", K::kind(&())))
+    }
+}
+
+/// Shows no content, which may be a Secret's.
+impl<K> fmt::Debug for Object<K> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "Object({})", Key::of(&self.metadata))
+    }
+}
+
+impl<K: Kind> Resource for Object<K> {
+    type DynamicType = ();
+    type Scope = DynamicResourceScope;
+
+    fn kind(kind: &()) -> Cow<'_, str> {
+        K::kind(kind)
+    }
+
+    fn group(kind: &()) -> Cow<'_, str> {
+        K::group(kind)
+    }
+
+    fn version(kind: &()) -> Cow<'_, str> {
+        K::version(kind)
+    }
+
+    fn plural(kind: &()) -> Cow<'_, str> {
+        K::plural(kind)
+    }
+
+    fn metadata_api() -> bool {
+        K::metadata_api()
+    }
+
+    fn meta(&self) -> &ObjectMeta {
+        &self.metadata
+    }
+
+    fn meta_mut(&mut self) -> &mut ObjectMeta {
+        &mut self.metadata
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use k8s_openapi::api::core::v1::Service;
+    use serde_json::json;
+
+    use super::*;
+
+    #[test]
+    fn times_beyond_our_range_do_not_spoil_an_object() {
+        let never = "9999-12-31T23:59:59Z";
+        let stored = json!({
+            "metadata": { "name": "web", "deletionTimestamp": never, "managedFields": [{ "time": never }] },
+            "status": { "conditions": [{ "lastTransitionTime": never }] },
+            "data": { "key": "secret" },
+        });
+        assert!(Service::deserialize(&stored).is_err());
+        let object = Object::<Service>::deserialize(&stored).unwrap();
+        assert!(object.metadata.deletion_timestamp.is_some());
+        assert_eq!(format!("{object:?}"), "Object(web)");
+    }
+}
