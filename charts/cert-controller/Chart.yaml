@@ -1,0 +1,12 @@
+apiVersion: v2
+name: cert-controller
+description: A private CA that issues and renews certificates in Kubernetes
+type: application
+# Both are the crate's version, and the image's tag.
+version: 0.1.0
+appVersion: 0.1.0
+kubeVersion: ">=1.32.0-0"
+dependencies:
+  # charts/library is a link, so a fresh clone needs no `helm dependency build`.
+  - name: library
+    version: 0.1.0

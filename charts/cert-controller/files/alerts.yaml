@@ -1,0 +1,42 @@
+- alert: KubetrustCertControllerDown
+  expr: absent(kubetrust_leader{job="cert-controller"} == 1)
+  for: 10m
+  labels:
+    severity: critical
+  annotations:
+    summary: No cert-controller replica is at work, so nothing is renewed.
+    description: Read the pods' logs; an unready one says what it lacks.
+- alert: KubetrustCertificateNotReady
+  expr: max by (namespace, name) (kubeca_certificate_ready) == 0
+  for: 15m
+  labels:
+    severity: warning
+  annotations:
+    summary: Certificate {{ $labels.namespace }}/{{ $labels.name }} is not Ready.
+    description: Run `kubectl -n {{ $labels.namespace }} describe ktcert {{ $labels.name }}` for the cause.
+# Lifetimes run from minutes to a year, so no fixed time left would suit. This fires once a quarter of the
+# time between renewal and expiry has passed or, with no renewal ahead, in the last hour.
+- alert: KubetrustCertificateExpiring
+  expr: |
+    max by (namespace, name) (kubeca_certificate_expiration_timestamp_seconds) - time()
+    < (
+      0.75 * (
+        max by (namespace, name) (kubeca_certificate_expiration_timestamp_seconds)
+        - max by (namespace, name) (kubeca_certificate_renewal_timestamp_seconds)
+      )
+      or 3600 * group by (namespace, name) (kubeca_certificate_expiration_timestamp_seconds)
+    )
+  for: 1m
+  labels:
+    severity: critical
+  annotations:
+    summary: Certificate {{ $labels.namespace }}/{{ $labels.name }} nears its end and has not been renewed.
+    description: Run `kubectl -n {{ $labels.namespace }} describe ktcert {{ $labels.name }}` for the cause.
+- alert: KubetrustCAExpiring
+  expr: max by (issuer) (kubeca_clusterissuer_ca_expiration_timestamp_seconds) - time() < 30 * 86400
+  for: 15m
+  labels:
+    severity: warning
+  annotations:
+    summary: The CA of ClusterIssuer {{ $labels.issuer }} ends within 30 days.
+    description: Renew the CA and restart cert-controller.

@@ -1,0 +1,50 @@
+{{- if and (gt (int .Values.replicas) 1) (not .Values.leaderElection.enabled) }}
+{{- fail "leaderElection.enabled=false needs replicas=1" }}
+{{- end }}
+{{- $args := list (print "--cluster-domain=" .Values.clusterDomain) (print "--enable-leader-election=" .Values.leaderElection.enabled) }}
+{{- $annotations := deepCopy (.Values.podAnnotations | default dict) }}
+{{- $volumes := .Values.extraVolumes | default list }}
+{{- $mounts := .Values.extraVolumeMounts | default list }}
+{{- if .Values.defaultIssuer.enabled }}
+{{- $args = append $args "--default-issuer=/etc/kubetrust/default-issuer.yaml" }}
+{{- /* The file is read at start, so a change must roll the pods. */}}
+{{- $_ := set $annotations "kubetrust.io/default-issuer-checksum" (include "cert-controller.defaultIssuer" . | sha256sum) }}
+{{- $volumes = append $volumes (dict "name" "default-issuer" "configMap" (dict "name" (include "kubetrust.name" .))) }}
+{{- $mounts = append $mounts (dict "name" "default-issuer" "mountPath" "/etc/kubetrust" "readOnly" true) }}
+{{- end -}}
+apiVersion: apps/v1
+kind: Deployment
+metadata:
+  {{- include "kubetrust.metadata" . | nindent 2 }}
+spec:
+  replicas: {{ .Values.replicas }}
+  strategy:
+    type: RollingUpdate
+    {{- /* Without an election, the old pod goes before the new one starts. */}}
+    rollingUpdate:
+      maxSurge: {{ ternary 1 0 .Values.leaderElection.enabled }}
+      maxUnavailable: {{ ternary 0 1 .Values.leaderElection.enabled }}
+  selector:
+    matchLabels:
+      {{- include "kubetrust.selectorLabels" . | nindent 6 }}
+  template:
+    metadata:
+      labels:
+        {{- include "kubetrust.labels" (list . .Values.podLabels) | nindent 8 }}
+      {{- with $annotations }}
+      annotations:
+        {{- toYaml . | nindent 8 }}
+      {{- end }}
+    spec:
+      {{- include "kubetrust.pod" . | nindent 6 }}
+      {{- include "kubetrust.spread" . | nindent 6 }}
+      containers:
+        - {{ include "kubetrust.container" (list . $args) | indent 10 | trim }}
+          {{- with $mounts }}
+          volumeMounts:
+            {{- toYaml . | nindent 12 }}
+          {{- end }}
+      {{- with $volumes }}
+      volumes:
+        {{- toYaml . | nindent 8 }}
+      {{- end }}

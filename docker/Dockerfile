@@ -1,0 +1,24 @@
+# One image for each program. `make images` passes the arguments and picks the program's stage.
+
+ARG RUST_IMAGE=docker.io/library/rust:1.95-bookworm
+
+# Runs on the platform being built for, emulated if need be, so that the libraries match the program.
+FROM ${RUST_IMAGE} AS builder
+ARG PACKAGE
+ARG PROGRAM
+WORKDIR /src
+COPY . .
+RUN cargo build --locked --release --package "$PACKAGE" --bin "$PROGRAM" \
+    && docker/assemble "target/release/$PROGRAM" /rootfs
+
+FROM scratch AS base
+COPY --from=builder /rootfs/ /
+ENV PATH=/usr/local/bin SSL_CERT_FILE=/etc/ssl/certs/ca-certificates.crt
+USER 65532:65532
+
+FROM base AS cert-controller
+ENTRYPOINT ["/usr/local/bin/cert-controller"]
+
+# Both ends of a mutual-TLS connection, for the node tests.
+FROM base AS tls-peer
+ENTRYPOINT ["/usr/local/bin/tls-peer"]
