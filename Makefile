@@ -10,7 +10,8 @@ BUILD = $(RUN) $(CARGO) build --locked --workspace --bins
 TEST = $(RUN) $(CARGO) test --locked --workspace
 CLUSTER = "$$CARGO_TARGET_DIR/debug/cluster"
 
-.PHONY: help demo up down test test-unit test-scripts lint fmt bench conformance clean
+.PHONY: help demo up down test test-unit test-scripts test-nodes test-release lint fmt crds
+.PHONY: images push package bench conformance clean
 # The targets share .tools and the target folder.
 .NOTPARALLEL:
 
@@ -30,9 +31,10 @@ down: ## Stop what `make up` started
 	elif [ -d .cluster ]; then $(BUILD) --offline && $(RUN) $(CLUSTER) down; \
 	else echo "No cluster is running."; fi
 
-test: test-scripts ## Run every tier: scripts, unit and control plane
-	@scripts/setup build cluster
+test: test-scripts ## Run every tier: scripts, unit, control plane and nodes
+	@scripts/setup build cluster helm
 	@$(TEST)
+	@$(RUN) scripts/test-nodes --if-possible
 
 test-unit: ## Run the Rust tests that need no cluster
 	@scripts/setup build
@@ -42,16 +44,37 @@ test-scripts: ## Test the set-up scripts and this Makefile
 	@scripts/setup openssl curl
 	@$(RUN) scripts/tests/run
 
-lint: ## Check with rustfmt, shellcheck and clippy
-	@scripts/setup build rustfmt clippy shellcheck
+test-nodes: ## Install the charts on two real nodes, or on the cluster of TEST_KUBECONFIG=FILE
+	@$(RUN) scripts/test-nodes
+
+test-release: ## Check `cargo install` and the images' sizes, on a release build (Linux only)
+	@$(RUN) scripts/test-release
+
+lint: ## Check with rustfmt, shellcheck, helm lint and clippy, and that versions are in step
+	@scripts/setup build rustfmt clippy shellcheck helm
 	$(RUN) $(CARGO) fmt --all --check
-	find .ci/run scripts -type f \( -name '*.sh' -o ! -name '*.*' \) \
+	find .ci/run docker/assemble e2e/lab scripts -type f \( -name '*.sh' -o ! -name '*.*' \) \
 		-exec $(RUN) shellcheck --external-sources --source-path=SCRIPTDIR {} +
+	$(RUN) scripts/release lint
 	$(RUN) $(CARGO) clippy --locked --workspace --all-targets -- -D warnings
 
 fmt: ## Format the Rust sources
 	@scripts/setup rustfmt
 	$(RUN) $(CARGO) fmt --all
+
+crds: ## Write the charts' CRDs from the Rust types
+	@scripts/setup build
+	@$(BUILD)
+	@$(RUN) scripts/release crds
+
+images: ## Build every image, or that of PROGRAM=NAME; takes REGISTRY and PLATFORM
+push: images ## Build the images and publish them to REGISTRY
+images push:
+	@$(RUN) scripts/release $@
+
+package: ## Write each program's chart archive and image, or those of PROGRAM=NAME, to dist
+	@scripts/setup helm
+	@$(RUN) scripts/release package
 
 bench: ## Measure speed and memory (Linux only; options go in BENCH_ARGS)
 	@[ "$$(uname -s)" = Linux ] || \
@@ -70,4 +93,4 @@ conformance: ## Check other projects' manifests and configs, from UPSTREAM=DIR
 
 clean: down ## Stop the cluster, and remove builds and installed tools
 	$(CARGO) clean
-	rm -rf .cluster .tools
+	rm -rf .cluster .tools dist

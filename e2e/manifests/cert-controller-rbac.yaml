@@ -1,4 +1,5 @@
-# The least that cert-controller needs. Tests, the demo and the benchmark all run it with these rights.
+# The least that cert-controller needs. Control-plane tests, the demo and the benchmark run it with these
+# rights, without needing Helm. A test keeps them equal to the chart's.
 apiVersion: v1
 kind: Namespace
 metadata:
@@ -55,7 +56,11 @@ metadata:
 rules:
   - apiGroups: [coordination.k8s.io]
     resources: [leases]
-    verbs: [get, create, update]
+    verbs: [create]
+  - apiGroups: [coordination.k8s.io]
+    resources: [leases]
+    resourceNames: [kube-ca-leader-election]
+    verbs: [get, update]
 ---
 apiVersion: rbac.authorization.k8s.io/v1
 kind: RoleBinding

@@ -44,7 +44,7 @@ pub fn command(program: impl AsRef<Path>) -> Command {
         let upper = name.to_string_lossy().to_uppercase();
         let leads_elsewhere = upper.ends_with("_PROXY")
             || ["KUBECONFIG", "POD_NAMESPACE"].contains(&upper.as_str())
-            || ["ETCD_", "KUBERNETES_", "KUBE_RS_"].iter().any(|prefix| upper.starts_with(prefix));
+            || ["ETCD_", "HELM_", "KUBERNETES_", "KUBE_RS_"].iter().any(|prefix| upper.starts_with(prefix));
         if leads_elsewhere {
             command.env_remove(name);
         }

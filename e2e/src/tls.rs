@@ -57,7 +57,8 @@ impl Identity {
         X509::from_pem(&self.chain).context("tls.crt holds no certificate")
     }
 
-    fn configure_openssl(&self, context: &mut SslContextBuilder) -> Result<()> {
+    /// Has an OpenSSL context present this identity, and demand one under its roots.
+    pub fn configure_openssl(&self, context: &mut SslContextBuilder) -> Result<()> {
         context.set_certificate(&*self.leaf()?)?;
         for intermediate in X509::stack_from_pem(&self.chain)?.into_iter().skip(1) {
             context.add_extra_chain_cert(intermediate)?;

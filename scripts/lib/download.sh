@@ -63,7 +63,9 @@ fetch_archive_of() {
 mirrored() {
   local kubernetes=${K8S_DOWNLOAD_URL:-https://dl.k8s.io}
   local github=${GITHUB_DOWNLOAD_URL:-https://github.com}
+  local helm=${HELM_DOWNLOAD_URL:-https://get.helm.sh}
   case $1 in
+    https://get.helm.sh/*) printf '%s\n' "${helm%/}/${1#https://*/}" ;;
     https://dl.k8s.io/*) printf '%s\n' "${kubernetes%/}/${1#https://*/}" ;;
     https://github.com/*) printf '%s\n' "${github%/}/${1#https://*/}" ;;
     *) printf '%s\n' "$1" ;;

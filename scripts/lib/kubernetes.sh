@@ -1,10 +1,11 @@
 # shellcheck shell=bash
-# The control plane's programs. Each comes from the first source that has it: KUBEBUILDER_ASSETS,
-# PATH, an earlier installation, conda-forge, the makers' downloads.
+# Kubernetes' programs, etcd and Helm. Each comes from the first source that has it:
+# KUBEBUILDER_ASSETS, PATH, an earlier installation, conda-forge, the makers' downloads.
 
 K8S_VERSION=${K8S_VERSION:-1.34.3}
 K8S_VERSION=${K8S_VERSION#v}
 
+# need_kubernetes NAME...
 need_kubernetes() {
   local name missing='' release='^1\.[0-9]+(\.[0-9]+)?$'
   if ! [[ $K8S_VERSION =~ $release ]] || ! at_least 1 32 "$K8S_VERSION"; then
@@ -13,7 +14,7 @@ need_kubernetes() {
   [ -z "${KUBEBUILDER_ASSETS:-}" ] || [ -d "$KUBEBUILDER_ASSETS" ] ||
     die "KUBEBUILDER_ASSETS=$KUBEBUILDER_ASSETS is not a folder. Correct it or unset it."
 
-  for name in kube-apiserver kube-controller-manager kubectl etcd; do
+  for name in "$@"; do
     if ! { use_assets "$name" || use_path "$name" || use_installed "$name" ||
       use_conda_once "$name"; }; then
       rm -f "$BIN/$name"
@@ -34,7 +35,7 @@ use_assets() {
   [ -n "${KUBEBUILDER_ASSETS:-}" ] && [ -e "$KUBEBUILDER_ASSETS/$1" ] || return 1
   # The harness looks in this folder first, so no other source could make up for a bad file.
   use_file "$1" "$(CDPATH='' cd "$KUBEBUILDER_ASSETS" && pwd)/$1" ||
-    die "$KUBEBUILDER_ASSETS/$1 does not run, or is older than Kubernetes 1.32 or etcd 3.4." \
+    die "$KUBEBUILDER_ASSETS/$1 does not run, or is older than Kubernetes 1.32, etcd 3.4 or Helm 3.17." \
       "Replace it, or unset KUBEBUILDER_ASSETS."
 }
 
@@ -57,6 +58,7 @@ use_conda_once() {
 conda_spec() {
   case $1 in
     etcd) echo etcd ;;
+    helm) echo kubernetes-helm ;;
     kubectl) echo "kubernetes-client=$K8S_VERSION" ;;
     *) echo "kubernetes-server=$K8S_VERSION" ;;
   esac
@@ -73,7 +75,7 @@ why_not_pinned() {
 # lacks_kubernetes NAME REASON
 lacks_kubernetes() {
   local own="put $1 on PATH or in the folder that KUBEBUILDER_ASSETS names"
-  if [ "$1" != etcd ]; then
+  if [[ $1 == kube* ]]; then
     own="$own (in a Kubernetes checkout, \`make WHAT=cmd/$1\` builds it)"
   fi
   die "Set-up could not find or install $1: $2." \

@@ -13,8 +13,10 @@ usable() {
       version=$(KUBECONFIG=/ "$file" version --client) &&
         [[ $version != *-dispatcher* ]] && at_least 1 32 "$version"
       ;;
-    kube-*) version=$("$file" --version) && at_least 1 32 "$version" ;;
+    kube*) version=$("$file" --version) && at_least 1 32 "$version" ;;
     etcd) version=$("$file" --version) && at_least 3 4 "$version" ;;
+    # The first with --take-ownership.
+    helm) version=$("$file" version --short) && at_least 3 17 "$version" ;;
     # The openssl of macOS is LibreSSL, which takes other options.
     openssl) version=$("$file" version) && [[ $version == OpenSSL* ]] && at_least 3 0 "$version" ;;
     cc) "$file" -x c - -o "$SCRATCH/probe" <<<'int main(void) { return 0; }' ;;

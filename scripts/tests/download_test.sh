@@ -88,3 +88,11 @@ test_download_pins_are_well_formed() {
   ! grep -vE -e '^(#|$)' -e "$pin(sha256:[0-9a-f]{64}|sha512:[0-9a-f]{128})\$" \
     "$HERE/../downloads.txt" || fail "malformed pin"
 }
+
+test_download_brings_helm_too() {
+  publish_releases linux-arm64
+  machine Linux aarch64
+  succeeds scripts/setup helm
+  comes_from linux-arm64 helm
+  requests 1
+}

@@ -10,6 +10,7 @@ ready_machine() {
   rust_and_compiler
   system_openssl "$BOX/path"
   programs "$BOX/path" path
+  stub helm 'echo v4.2.0'
 }
 
 test_make_lists_every_target_by_default() {
@@ -57,6 +58,18 @@ test_make_test_fails_when_cargo_test_does() {
   fails make test
   says "ran the script tests"
   called "cargo test --locked --workspace"
+}
+
+test_make_test_ends_by_saying_why_nodes_cannot_run() {
+  ready_machine
+  script scripts/tests/run 'echo ran the script tests'
+  succeeds make test
+  tail -n 2 "$BOX/output" | grep -q "NOT RUN.*needs root" || fail "should have ended with the reason"
+  fails CI=true make test
+  fails make test-nodes
+  machine Darwin arm64
+  succeeds make test
+  says "needs Linux"
 }
 
 test_make_test_unit_needs_no_cluster_programs() {

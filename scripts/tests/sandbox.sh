@@ -5,8 +5,8 @@
 link_utilities() {
   local name file
   mkdir "$1"
-  for name in awk basename bash cat chmod cp curl dirname env gzip ln make mkdir mv readlink rm \
-    sed sleep tail tar tr; do
+  for name in awk basename bash cat chmod cp curl dirname env gzip ln make mkdir mktemp mv readlink rm \
+    sed sleep tail tar tr grep; do
     file=$(type -P "$name") || fail "The script tests need $name."
     ln -s "$file" "$1/$name"
   done
@@ -62,6 +62,7 @@ programs() {
   for name in "$@"; do
     case $name in
       etcd) script "$folder/$name" "echo 'etcd Version: 3.6.5 from $origin'" ;;
+      helm) script "$folder/$name" "echo 'v3.18.4 from $origin'" ;;
       openssl) script "$folder/$name" "echo 'OpenSSL 3.0.19 from $origin'" ;;
       *) script "$folder/$name" "echo 'v1.34.3 from $origin'" ;;
     esac

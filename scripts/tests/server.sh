@@ -19,7 +19,7 @@ start_server() {
   local url
   url=https://$(awk '/^ACCEPT/ { print $2; exit }' "$BOX/server.log")
   setting "K8S_DOWNLOAD_URL=$url/k8s" "GITHUB_DOWNLOAD_URL=$url/github/" \
-    "CURL_CA_BUNDLE=$BOX/tls.crt"
+    "HELM_DOWNLOAD_URL=$url/helm" "CURL_CA_BUNDLE=$BOX/tls.crt"
 }
 
 # publish_releases PLATFORM: the project's own pins, but with the checksums of stand-in archives.
@@ -30,6 +30,7 @@ publish_releases() {
     IFS=, read -r -a list <<<"$names"
     path=${url/#https:\/\/dl.k8s.io/k8s}
     path=${path/#https:\/\/github.com/github}
+    path=${path/#https:\/\/get.helm.sh/helm}
     [ "$path" != "$url" ] || fail "no stand-in for the host of $url"
     rm -rf "$BOX/tree"
     programs "$BOX/tree/$folder" "$platform" "${list[@]}"

@@ -42,6 +42,12 @@ fn a_bad_flag_or_file_ends_start_up_with_one_line_naming_it() {
 }
 
 #[test]
+fn the_charts_crds_are_those_of_the_types() {
+    let in_chart = include_str!("../../../charts/cert-controller/files/crds.yaml");
+    assert!(run(&["crds"]).1 == in_chart, "the chart's CRDs are out of date; run `make crds`");
+}
+
+#[test]
 fn version_help_and_crds_need_no_cluster() {
     assert_eq!(run(&["-version"]).1, format!("cert-controller {}\n", env!("CARGO_PKG_VERSION")));
     let (status, help, _) = run(&["-help"]);

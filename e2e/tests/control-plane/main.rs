@@ -3,6 +3,7 @@
 #![allow(clippy::unwrap_used, reason = "a test's helpers fail the test by panicking, as the test does")]
 
 mod cert_controller;
+mod charts;
 mod clusters;
 mod commands;
 mod harness;

@@ -1,0 +1,9 @@
+//! Tests on a cluster with real nodes, where the charts run our images under their own RBAC.
+//!
+//! `scripts/test-nodes` provides the cluster and the images. The tests take turns on one installation.
+
+#![allow(clippy::unwrap_used, reason = "a test's helpers fail the test by panicking, as the test does")]
+
+mod lifecycle;
+mod site;
+mod workloads;
