@@ -20,7 +20,7 @@ use tracing::{info, warn};
 use crate::ca::{self, Authority, embedded};
 use crate::cluster::{Cluster, Context};
 use crate::flags::Flags;
-use crate::issuer::default::DefaultIssuer;
+use crate::issuer::default::{DefaultIssuer, Mode};
 use crate::metrics::Metrics;
 use crate::{PROGRAM, certificate, issuer};
 
@@ -67,8 +67,23 @@ struct Program<'a> {
 
 impl Program<'_> {
     async fn serve(&self, election: Option<&mut Election>) -> Result<()> {
+        let Some(authority) = self.process.shutdown.run_until_cancelled(self.prepare()).await else {
+            return Ok(());
+        };
+        // A refused manifest keeps every new replica unready, which stalls a rollout, but stops no renewal.
+        let vet = async {
+            if let Some(issuer) = &self.default_issuer {
+                self.process.insist(|| issuer.apply(&self.process.client, Mode::DryRun)).await;
+            }
+            self.process.finish_starting();
+            pending().await
+        };
+        tokio::select! { outcome = self.stand(authority, election) => outcome, never = vet => never }
+    }
+
+    /// Stands by and leads in turn, until shutdown.
+    async fn stand(&self, mut authority: Authority, election: Option<&mut Election>) -> Result<()> {
         let shutdown = &self.process.shutdown;
-        let Some(mut authority) = shutdown.run_until_cancelled(self.prepare()).await else { return Ok(()) };
         let Some(election) = election else { return self.lead(authority).await };
         while shutdown.run_until_cancelled(election.win()).await.is_some() {
             let term = async {
@@ -77,7 +92,7 @@ impl Program<'_> {
             };
             tokio::select! {
                 biased;
-                () = election.hold() => self.process.set_ready(),
+                () = election.hold() => {}
                 outcome = term => return outcome,
             }
         }
@@ -100,7 +115,6 @@ impl Program<'_> {
         for ca in authority.values() {
             info!(label = ca.label, key_id = ca.chain.key_id(), not_after = %ca.chain.not_after(), "loaded a CA");
         }
-        process.set_ready();
         authority
     }
 
@@ -153,7 +167,6 @@ impl Program<'_> {
             Some(Err(error)) => warn!("signing from memory: {error}"),
             None => {}
         }
-        process.set_ready();
     }
 
     fn ca_secret(&self) -> Key {
@@ -168,7 +181,6 @@ impl Program<'_> {
         let (issuer_queue, issuer_worker) = queue(issuer::CONTROLLER_NAME);
         let cluster = Cluster::new(certificate_queue.clone(), issuer_queue);
         let mut watches = cluster.follow(client);
-        self.metrics.describe(&cluster);
 
         let context = Arc::new(Context {
             client: client.clone(),
@@ -186,7 +198,7 @@ impl Program<'_> {
         let concurrency = self.flags.max_concurrent_reconciles.into();
         let work = async {
             shutdown.run_until_cancelled(self.process.insist(|| context.cluster.synced())).await;
-            self.process.set_ready();
+            self.metrics.describe(&context.cluster);
             tokio::join!(
                 certificate_worker.run(concurrency, shutdown, |key| certificates.clone().reconcile(key)),
                 issuer_worker.run(concurrency, shutdown, |key| issuers.clone().reconcile(key)),
@@ -207,8 +219,7 @@ impl Program<'_> {
     /// Runs beside the work, so that a refused manifest does not stop renewals. It never returns.
     async fn apply_default_issuer(&self) {
         if let Some(issuer) = &self.default_issuer {
-            self.process.insist(|| issuer.apply(&self.process.client)).await;
-            self.process.set_ready();
+            self.process.insist(|| issuer.apply(&self.process.client, Mode::Write)).await;
         }
         pending().await
     }

@@ -94,8 +94,19 @@ pub(super) fn next_for_ready(request: &Request, status: &CertificateStatus) -> N
     Next::At(status.renewal_time.as_ref().map_or(request.ca.chain.not_after(), |time| time.0))
 }
 
+/// While a new leaf is awaited, the old one's end still turns Ready false.
+pub(super) fn next_while_waiting(seen: &Observed<'_>, now: Timestamp) -> Next {
+    usable_until(seen).filter(|end| now < *end).map_or(Next::OnChange, Next::At)
+}
+
+/// Whether the status says Ready though there is no usable leaf.
+pub(super) fn is_wrongly_ready(seen: &Observed<'_>, now: Timestamp) -> bool {
+    conditions::is_true(&seen.declared.status.conditions, READY)
+        && usable_until(seen).is_none_or(|end| end <= now)
+}
+
 /// The end of the stored leaf, if the Certificate is Ready with a leaf that we put there or accepted.
-pub(super) fn usable_until(seen: &Observed<'_>) -> Option<Timestamp> {
+fn usable_until(seen: &Observed<'_>) -> Option<Timestamp> {
     let (status, stored) = (&seen.declared.status, seen.own_secret()?);
     let leaf = stored.leaf()?;
     let is_known = [status.serial_number.as_deref(), stored.annotation(keys::SERIAL)]

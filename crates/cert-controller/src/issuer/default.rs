@@ -13,6 +13,13 @@ use serde_json::{Value, json};
 use super::policy::Policy;
 use crate::document;
 
+#[derive(Clone, Copy, PartialEq)]
+pub(crate) enum Mode {
+    /// Only ask whether the API server would take it.
+    DryRun,
+    Write,
+}
+
 pub(crate) struct DefaultIssuer {
     issuer: ClusterIssuer,
     /// As written, so that the API server sees and refuses a misspelt field.
@@ -45,7 +52,7 @@ impl DefaultIssuer {
     }
 
     /// Applies it, unless the cluster has it already.
-    pub(crate) async fn apply(&self, client: &Client) -> Result<(), ApiError> {
+    pub(crate) async fn apply(&self, client: &Client, mode: Mode) -> Result<(), ApiError> {
         let (key, labels, annotations) = (self.key(), self.issuer.labels(), self.issuer.annotations());
         if let Some(stored) = Object::<ClusterIssuer>::read(client, &key).await?
             && stored.spec == self.spec
@@ -60,7 +67,8 @@ impl DefaultIssuer {
             "metadata": { "name": key.name(), "labels": labels, "annotations": annotations },
             "spec": self.spec,
         });
-        let params = PatchParams::apply(crate::PROGRAM).force().validation_strict();
+        let mut params = PatchParams::apply(crate::PROGRAM).force().validation_strict();
+        params.dry_run = mode == Mode::DryRun;
         let applied = Object::<ClusterIssuer>::api(client, "")
             .patch(key.name(), &params, &Patch::Apply(manifest))
             .await;

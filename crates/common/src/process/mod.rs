@@ -3,6 +3,7 @@
 mod client;
 mod flags;
 mod logs;
+mod readiness;
 mod server;
 
 use std::fmt::Display;
@@ -19,6 +20,7 @@ use tokio_util::sync::CancellationToken;
 use tracing::{info, warn};
 
 pub use self::flags::{Flags, LogFormat, object_name, parse};
+use self::readiness::{Obstacle, Readiness};
 use crate::{Clock, lock};
 
 /// The work is waiting on the API server, so more threads would only add stacks and malloc arenas.
@@ -62,8 +64,8 @@ pub struct Process {
     pub registry: Arc<Mutex<Registry>>,
     /// Cancelled by SIGTERM or SIGINT.
     pub shutdown: CancellationToken,
-    /// Why `/readyz` fails, if it does.
-    obstacle: Arc<Mutex<Option<String>>>,
+    readiness: Arc<Readiness>,
+    starting: Mutex<Option<Obstacle>>,
 }
 
 impl Process {
@@ -82,9 +84,10 @@ impl Process {
         let namespace = flags.namespace.clone().unwrap_or_else(|| client.default_namespace().to_owned());
         let host = std::env::var("HOSTNAME").unwrap_or_else(|_| name.to_owned());
         let identity = format!("{host}_{:016x}", RandomState::new().hash_one(std::process::id()));
-        let (registry, obstacle) = (Arc::default(), Arc::new(Mutex::new(Some("starting".to_owned()))));
-        server::start(flags, &registry, &obstacle).await?;
-        Ok(Self { name, identity, client, namespace, clock, registry, shutdown, obstacle })
+        let (registry, readiness) = (Arc::default(), Arc::<Readiness>::default());
+        let starting = Mutex::new(Some(readiness.block("starting".to_owned())));
+        server::start(flags, &registry, &readiness).await?;
+        Ok(Self { name, identity, client, namespace, clock, registry, shutdown, readiness, starting })
     }
 
     /// Repeats `step` until it succeeds. Meanwhile the program is unready, and its log and `/readyz` say why.
@@ -92,24 +95,24 @@ impl Process {
     where
         F: Future<Output = Result<T, E>>,
     {
-        let mut pause = FIRST_PAUSE;
+        let (mut pause, mut obstacle) = (FIRST_PAUSE, None::<Obstacle>);
         loop {
             let why = match step().await {
                 Ok(value) => return value,
                 Err(error) => error.to_string(),
             };
-            if lock(&self.obstacle).replace(why.clone()).as_ref() != Some(&why) {
+            if obstacle.as_ref().is_none_or(|obstacle| obstacle.why != why) {
                 warn!("not ready: {why}");
+                obstacle = Some(self.readiness.block(why));
             }
             tokio::time::sleep(pause).await;
             pause = LONGEST_PAUSE.min(pause * 2);
         }
     }
 
-    /// Makes `/readyz` succeed.
-    pub fn set_ready(&self) {
-        if lock(&self.obstacle).take().is_some() {
-            info!("ready");
-        }
+    /// From now on `/readyz` fails only while a step [insists](Self::insist).
+    pub fn finish_starting(&self) {
+        lock(&self.starting).take();
+        info!("started");
     }
 }

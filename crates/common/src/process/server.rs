@@ -14,6 +14,7 @@ use prometheus_client::registry::Registry;
 use tokio::net::TcpListener;
 
 use super::Flags;
+use super::readiness::Readiness;
 use crate::lock;
 
 const OPEN_METRICS: &str = "application/openmetrics-text; version=1.0.0; charset=utf-8";
@@ -21,13 +22,13 @@ const OPEN_METRICS: &str = "application/openmetrics-text; version=1.0.0; charset
 pub(super) async fn start(
     flags: &Flags,
     registry: &Arc<Mutex<Registry>>,
-    obstacle: &Arc<Mutex<Option<String>>>,
+    readiness: &Arc<Readiness>,
 ) -> Result<()> {
     let probes = Router::new().route("/healthz", get(async || "ok\n")).route("/readyz", get(readyz));
     let metrics = Router::new().route("/metrics", get(metrics));
     for (flag, address, routes) in [
         ("--metrics-addr", &flags.metrics_addr, metrics.with_state(registry.clone())),
-        ("--health-probe-addr", &flags.health_probe_addr, probes.with_state(obstacle.clone())),
+        ("--health-probe-addr", &flags.health_probe_addr, probes.with_state(readiness.clone())),
     ] {
         if !matches!(address.as_str(), "0" | "") {
             let listener =
@@ -51,8 +52,8 @@ async fn listen(address: &str) -> io::Result<TcpListener> {
     }
 }
 
-async fn readyz(State(obstacle): State<Arc<Mutex<Option<String>>>>) -> (StatusCode, String) {
-    match &*lock(&obstacle) {
+async fn readyz(State(readiness): State<Arc<Readiness>>) -> (StatusCode, String) {
+    match readiness.obstacle() {
         None => (StatusCode::OK, "ok\n".to_owned()),
         Some(why) => (StatusCode::SERVICE_UNAVAILABLE, format!("{why}\n")),
     }

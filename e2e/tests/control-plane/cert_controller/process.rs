@@ -137,8 +137,14 @@ async fn the_default_issuer_is_applied_once_and_kept() -> Result<()> {
         objects::ready(&issuers, "kubeca").await?;
         controller.terminate().await?;
     }
-    assert_eq!(proxy.writes("/clusterissuers/kubeca?").len(), 1);
+    assert_eq!(
+        proxy.writes("/clusterissuers/kubeca?").iter().filter(|it| !it.path.contains("dryRun")).count(),
+        1
+    );
 
+    // As in a rollout: the replica with the wrong manifest is only a standby.
+    let old = launch(&manifest).start().await?;
+    becomes("the old replica leads", json!(true), || leads(&old)).await?;
     let controller = launch(&manifest.replace("allowedURIs", "allowedUris")).spawn().await?;
     unready_with(&controller, "allowedUris").await?;
     assert!(issuers.get("kubeca").await?.data["spec"]["policy"]["allowedURIs"].is_array());
@@ -152,6 +158,7 @@ async fn a_leader_that_cannot_list_is_unready() -> Result<()> {
     let outage = proxy.add(Rule::new("GET", "/v1/services?", Fault::Fail(500)));
     let controller = Controller::on(plane).through(&proxy).spawn().await?;
     unready_with(&controller, "cannot watch /api/v1/services").await?;
+    assert_eq!(leads(&controller).await?, false);
     outage.remove();
     controller.wait_until_ready().await
 }

@@ -165,6 +165,10 @@ impl Pass<'_> {
             return Ok(Some(Outcome::Delayed(trigger, self.wait_until(end, is_news))));
         }
         Ok(Some(match self.sign_and_store(&request, trigger).await {
+            // Nothing is written for the wait, unless the status would otherwise be untrue.
+            Ok(false) if status::is_wrongly_ready(&self.seen, now) => {
+                Outcome::Delayed(trigger, "an RSA key is being made".to_owned())
+            }
             Ok(false) => return Ok(None),
             Ok(true) => {
                 self.context.metrics.time(&request.issuer, &request.profile.name, start.elapsed());

@@ -16,7 +16,9 @@ use crate::resource;
 
 impl Pass<'_> {
     pub(super) async fn report(&mut self, outcome: Option<Outcome>) -> Result<Next, Error> {
-        let Some(outcome) = outcome else { return Ok(Next::OnChange) };
+        let Some(outcome) = outcome else {
+            return Ok(status::next_while_waiting(&self.seen, self.context.clock.now()));
+        };
         let Context { client, cluster, clock, .. } = self.context;
         let (now, declared) = (clock.now(), &self.seen.declared);
         let mut status = status::after(&self.seen, &outcome, self.failure.is_some(), now);
@@ -36,9 +38,7 @@ impl Pass<'_> {
         }
         let next = match &outcome {
             Outcome::Ready(request, _) => status::next_for_ready(request, &status),
-            Outcome::Delayed(..) => {
-                status::usable_until(&self.seen).filter(|end| now < *end).map_or(Next::OnChange, Next::At)
-            }
+            Outcome::Delayed(..) => status::next_while_waiting(&self.seen, now),
             Outcome::Refused(refusal) => {
                 if is_news {
                     self.announce_refusal(refusal);

@@ -254,6 +254,18 @@ fn ready_survives_an_outage_only_while_our_leaf_is_valid() {
 }
 
 #[test]
+fn waiting_for_a_key_does_not_leave_ready_true_without_a_leaf() {
+    let (world, end) = (World::settled(), at("11:55:00") + span("24h"));
+    assert_eq!(status::next_while_waiting(&world.seen(), at("13:00:00")), common::workqueue::Next::At(end));
+    assert!(
+        !status::is_wrongly_ready(&world.seen(), end - span("1s"))
+            && status::is_wrongly_ready(&world.seen(), end)
+    );
+    assert!(status::is_wrongly_ready(&world.with(&json!({ "secret": null })).seen(), at("13:00:00")));
+    assert!(!status::is_wrongly_ready(&World::new().seen(), end));
+}
+
+#[test]
 fn only_the_spec_annotations_and_owners_wake_a_certificate() {
     let world = World::settled();
     let owners = json!([{ "apiVersion": "v1", "kind": "Pod", "name": "web", "uid": "2" }]);
