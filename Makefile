@@ -57,6 +57,7 @@ lint: ## Check with rustfmt, shellcheck, helm lint and clippy, and that versions
 		-exec $(RUN) shellcheck --external-sources --source-path=SCRIPTDIR {} +
 	$(RUN) scripts/release lint
 	$(RUN) $(CARGO) clippy --locked --workspace --all-targets -- -D warnings
+	$(RUN) $(CARGO) clippy --locked --workspace --test nodes -- -D warnings
 
 fmt: ## Format the Rust sources
 	@scripts/setup rustfmt
@@ -68,7 +69,7 @@ crds: ## Write the charts' CRDs from the Rust types
 	@$(RUN) scripts/release crds
 
 images: ## Build every image, or that of PROGRAM=NAME; takes REGISTRY and PLATFORM
-push: images ## Build the images and publish them to REGISTRY
+push: ## Build the images and publish them to REGISTRY
 images push:
 	@$(RUN) scripts/release $@
 

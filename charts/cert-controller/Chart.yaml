@@ -6,6 +6,9 @@ type: application
 version: 0.1.0
 appVersion: 0.1.0
 kubeVersion: ">=1.32.0-0"
+annotations:
+  # Names the objects. The chart's own name changes under a parent chart's alias.
+  kubetrust.io/program: cert-controller
 dependencies:
   # charts/library is a link, so a fresh clone needs no `helm dependency build`.
   - name: library

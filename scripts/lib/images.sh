@@ -35,11 +35,12 @@ crate_of() {
 
 # image_name PROGRAM
 image_name() {
-  printf '%s\n' "$REGISTRY/$1:$(crate_field "$(crate_of "$1")" version)"
+  printf '%s\n' "$REGISTRY/$1:$(crate_field "$(crate_of "$1")" version)${TAG_SUFFIX:-}"
 }
 
 # build_image PROGRAM. $PREBUILT names a folder of programs built here, which replace the builder stage.
-build_image() {
+# Callers may test its status, which turns `set -e` off, and need a subshell to survive its `die`.
+build_image() (
   local crate revision label=org.opencontainers.image
   crate=$(crate_of "$1")
   local options=(
@@ -57,17 +58,20 @@ build_image() {
   if [ -n "${PREBUILT:-}" ]; then
     [ -z "${PLATFORM:-}" ] || die "PREBUILT programs are for this machine; unset PLATFORM or PREBUILT."
     [ -x "$PREBUILT/$1" ] || die "PREBUILT=$PREBUILT holds no program $1."
-    "$ROOT/docker/assemble" "$PREBUILT/$1" "$SCRATCH/$1/rootfs"
+    "$ROOT/docker/assemble" "$PREBUILT/$1" "$SCRATCH/$1/rootfs" || return
     options+=(--build-context "builder=$SCRATCH/$1")
     # Nothing is left to pull, and nothing may be.
     [ "$ENGINE" = docker ] || options+=(--pull-never)
   fi
-  "${engine[@]}" build "${options[@]}" "$ROOT" >&2
+  "${engine[@]}" build "${options[@]}" "$ROOT" >&2 || return
   say "Built $(image_name "$1")"
+)
+
+need_registry() {
+  [[ $REGISTRY != localhost/* ]] || die "Name where to publish: make push REGISTRY=registry.example/team"
 }
 
 push_image() {
-  [[ $REGISTRY != localhost/* ]] || die "Name where to publish: make push REGISTRY=registry.example/team"
   "${engine[@]}" push "$(image_name "$1")"
 }
 

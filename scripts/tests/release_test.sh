@@ -53,6 +53,19 @@ test_one_program_is_built_pushed_and_packaged_alone() {
   says "make push REGISTRY="
 }
 
+test_a_failed_build_is_not_pushed_or_loaded() {
+  ready_machine
+  released cert-controller 1.2.3
+  spy buildah "[ \$1 != build ]"
+  spy kubectl "case \$* in *version*) echo v1.34.3 ;; esac"
+  : >"$BOX/config"
+  fails make push REGISTRY=registry.test
+  fails make test-nodes "TEST_KUBECONFIG=$BOX/config" REGISTRY=registry.test PLATFORM=linux/arm64
+  says failed
+  called "--tag registry.test/cert-controller:1.2.3-test-"
+  never_called "buildah push"
+}
+
 test_versions_out_of_step_fail_the_lint() {
   two_programs
   succeeds scripts/release lint

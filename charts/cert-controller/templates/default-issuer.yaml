@@ -1,6 +1,9 @@
 {{- /* The controller applies it: Helm cannot create an object along with its CRD, and would delete it at uninstall. */}}
 {{- define "cert-controller.defaultIssuer" -}}
 {{- $spec := deepCopy .Values.defaultIssuer.spec }}
+{{- if and $spec.profiles $spec.defaultProfile (not (has $spec.defaultProfile $spec.profiles)) }}
+{{- fail "defaultIssuer.spec.defaultProfile must be one of defaultIssuer.spec.profiles" }}
+{{- end }}
 {{- $domain := dig "spiffe" "trustDomain" "" $spec }}
 {{- with dig "policy" "allowedURIs" list $spec }}
 {{- $rules := list }}

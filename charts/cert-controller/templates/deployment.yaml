@@ -19,11 +19,14 @@ metadata:
 spec:
   replicas: {{ .Values.replicas }}
   strategy:
+    {{- if .Values.leaderElection.enabled }}
     type: RollingUpdate
-    {{- /* Without an election, the old pod goes before the new one starts. */}}
     rollingUpdate:
-      maxSurge: {{ ternary 1 0 .Values.leaderElection.enabled }}
-      maxUnavailable: {{ ternary 0 1 .Values.leaderElection.enabled }}
+      maxSurge: 1
+      maxUnavailable: 0
+    {{- else }}
+    type: Recreate
+    {{- end }}
   selector:
     matchLabels:
       {{- include "kubetrust.selectorLabels" . | nindent 6 }}

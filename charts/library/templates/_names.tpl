@@ -1,14 +1,14 @@
 {{/* A program runs once in a cluster and has a namespace of its own, so names do not depend on the release's. */}}
 {{- define "kubetrust.name" -}}
-{{ .Chart.Name }}
+{{ index .Chart.Annotations "kubetrust.io/program" }}
 {{- end }}
 
 {{- define "kubetrust.clusterName" -}}
-kubetrust-{{ .Chart.Name }}
+kubetrust-{{ include "kubetrust.name" . }}
 {{- end }}
 
 {{- define "kubetrust.selectorLabels" -}}
-app.kubernetes.io/name: {{ .Chart.Name }}
+app.kubernetes.io/name: {{ include "kubetrust.name" . }}
 app.kubernetes.io/part-of: kubetrust
 {{- end }}
 

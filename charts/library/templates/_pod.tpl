@@ -14,7 +14,7 @@ securityContext:
 {{/* Takes (list $ ARGS): the fields of the program's container, but for its mounts. */}}
 {{- define "kubetrust.container" -}}
 {{- $ := first . -}}
-name: {{ $.Chart.Name }}
+name: {{ include "kubetrust.name" $ }}
 image: {{ include "kubetrust.image" $ | quote }}
 imagePullPolicy: {{ $.Values.image.pullPolicy }}
 args:

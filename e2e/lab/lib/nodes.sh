@@ -16,8 +16,8 @@ make_image() {
     chmod 1777 "$work/root/tmp"
     cp "$(command -v busybox)" "$work/root/bin/busybox"
     for applet in $(busybox --list); do
-        [[ $applet == busybox ]] || echo "$work/root/bin/$applet"
-    done | busybox xargs -n1 busybox ln -s busybox
+        [[ $applet == busybox ]] || echo "$applet"
+    done | (cd "$work/root/bin" && busybox xargs -n1 busybox ln -s busybox)
     tar -C "$work/root" -cf "$work/layer.tar" .
     arch=$(uname -m | sed 's/x86_64/amd64/; s/aarch64/arm64/')
     cat >"$work/config.json" <<END

@@ -137,6 +137,8 @@ async fn wrong_values_are_refused_by_name() -> Result<()> {
         (json!({ "leaderElection": { "enabled": false } }), "needs replicas=1"),
         (issuer(json!({ "policy": { "allowedUris": [] } })), "allowedUris"),
         (issuer(json!({ "policy": { "maxDuration": "90d" } })), "maxDuration"),
+        (json!({ "rbac": null }), "rbac"),
+        (issuer(json!({ "profiles": ["server"] })), "must be one of"),
         (issuer(json!({ "spiffe": null })), "set defaultIssuer.spec.spiffe.trustDomain"),
     ] {
         let error = render("a", &values).await.unwrap_err().to_string();

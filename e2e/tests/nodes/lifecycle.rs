@@ -8,7 +8,7 @@ use kube::ResourceExt;
 use serde_json::{Value, json};
 use tempfile::TempDir;
 
-use crate::site::{NAMESPACE, RELEASE, Site, chart, registry};
+use crate::site::{NAMESPACE, RELEASE, Site, chart, image_values};
 
 const CRD: &str = "crd/certificates.kubeca.effectivesecurity";
 
@@ -22,6 +22,20 @@ async fn max_duration_becomes(site: &Site, want: &str) -> Result<()> {
         Ok(())
     })
     .await
+}
+
+/// A folder whose `chart` has another CRD.
+async fn next_release() -> Result<TempDir> {
+    let next = TempDir::new()?;
+    let mut copy = binaries::command("cp");
+    copy.arg("-RL").arg(chart()).arg(next.path().join("chart"));
+    binaries::output(copy).await?;
+    let crds = next.path().join("chart/files/crds.yaml");
+    fs::write(
+        &crds,
+        fs::read_to_string(&crds)?.replace("A certificate and its key", "The next release's words"),
+    )?;
+    Ok(next)
 }
 
 async fn uninstall(site: &Site) -> Result<()> {
@@ -80,15 +94,7 @@ async fn upgrade_and_rollback_carry_crds_and_values_and_change_no_serial() -> Re
     let (site, namespace) = (Site::installed().await?, "kubetrust-test-upgrade");
     site.issue(namespace, "web").await?;
     let before = site.secret_versions(namespace).await?;
-    let next = TempDir::new()?;
-    let mut copy = binaries::command("cp");
-    copy.arg("-RL").arg(chart()).arg(next.path().join("chart"));
-    binaries::output(copy).await?;
-    let crds = next.path().join("chart/files/crds.yaml");
-    fs::write(
-        &crds,
-        fs::read_to_string(&crds)?.replace("A certificate and its key", "The next release's words"),
-    )?;
+    let next = next_release().await?;
     let mut leaders = vec![site.rolled_out().await?];
 
     site.deploy(&next.path().join("chart"), "--set defaultIssuer.spec.policy.maxDuration=720h").await?;
@@ -139,7 +145,7 @@ async fn rendered_manifests_apply_twice_and_helm_then_installs_over_their_crds()
     site.kubectl(&format!("delete {CRD} crd/clusterissuers.kubeca.effectivesecurity")).await?;
     let folder = TempDir::new()?;
     let render = async |name: &str, flags: &str| {
-        let line = format!("template {RELEASE} --kube-version 1.32.0 {} {flags}", registry());
+        let line = format!("template {RELEASE} --kube-version 1.32.0 {} {flags}", image_values());
         fs::write(folder.path().join(name), site.run("helm", &line, &[&chart()]).await?)?;
         anyhow::Ok(folder.path().join(name))
     };
@@ -159,7 +165,10 @@ async fn rendered_manifests_apply_twice_and_helm_then_installs_over_their_crds()
     site.issue("kubetrust-test-rendered", "beside-foreign-crds").await?;
 
     // The notes' way to manage them from now on, which then holds without the flags.
-    site.deploy(&chart(), "--set crds.adopt=true --take-ownership").await?;
+    let force = if site.helm("version --short").await?.starts_with("v3.") { "" } else { "--force-conflicts" };
+    let adopt = format!("--reset-then-reuse-values --set crds.adopt=true --take-ownership {force}");
+    site.deploy(&next_release().await?.path().join("chart"), &adopt).await?;
+    assert!(site.kubectl(&format!("get {CRD} -o json")).await?.contains("The next release's words"));
     assert!(!site.deploy(&chart(), "--reset-values").await?.contains("were there already"));
     assert!(
         site.kubectl(&format!("get {CRD} -o json"))

@@ -41,7 +41,7 @@ impl Site {
     /// Installs or upgrades the release, waits for it, and returns what Helm printed.
     pub(crate) async fn deploy(&self, chart: &Path, flags: &str) -> Result<String> {
         let output = self
-            .run("helm", &format!("upgrade --install {RELEASE} --wait {} {flags}", registry()), &[chart])
+            .run("helm", &format!("upgrade --install {RELEASE} --wait {} {flags}", image_values()), &[chart])
             .await?;
         self.rolled_out().await?;
         Ok(output)
@@ -125,9 +125,8 @@ pub(crate) fn chart() -> PathBuf {
 }
 
 /// No value at all, unless the images are somewhere else than the chart expects.
-pub(crate) fn registry() -> String {
-    let elsewhere = env::var("REGISTRY").ok().filter(|registry| registry != "localhost/kubetrust");
-    elsewhere.map(|registry| format!("--set image.registry={registry}")).unwrap_or_default()
+pub(crate) fn image_values() -> String {
+    env::var("TEST_IMAGE_VALUES").map(|values| format!("--set {values}")).unwrap_or_default()
 }
 
 pub(crate) fn certificate(namespace: &str, name: &str) -> Value {

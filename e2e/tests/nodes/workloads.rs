@@ -101,13 +101,15 @@ async fn deleting_the_leader_during_a_burst_loses_nothing_and_issues_nothing_twi
             stream::iter(numbers).map(Ok).try_for_each_concurrent(16, create_one).await
         };
         let burst = async {
-            create(0..COUNT / 2).await?;
-            objects::ready(&certificates, "web-0").await?;
-            let delete = format!("delete pod {leader} --wait=false {how}");
-            tokio::try_join!(site.kubectl(&delete), create(COUNT / 2..COUNT - 1))?;
-            // At least one is left for the successor, however fast the first leader was.
+            let delete_once_at_work = async {
+                objects::ready(&certificates, "web-0").await?;
+                site.kubectl(&format!("delete pod {leader} --wait=false {how}")).await
+            };
+            tokio::try_join!(create(0..COUNT / 2), delete_once_at_work)?;
+            // The second half arrives while the leader is being stopped and replaced.
+            create(COUNT / 2..COUNT).await?;
             ensure!(site.rolled_out().await? != leader);
-            create(COUNT - 1..COUNT).await
+            Ok(())
         };
         // Each Secret must be created, and nothing else happen to it.
         let history = async {
