@@ -5,7 +5,7 @@
 
 use std::time::Duration;
 
-use jiff::Timestamp;
+use jiff::{SignedDuration, Timestamp};
 use k8s_openapi::api::core::v1::ObjectReference;
 use k8s_openapi::api::events::v1::Event;
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::MicroTime;
@@ -22,6 +22,10 @@ const MAX_NOTE_BYTES: usize = 1024;
 /// Room for a burst over a large cluster, in a few megabytes.
 const MAX_WAITING: usize = 20_000;
 
+/// More than this waiting, and more arriving, is a burst.
+const BURST: usize = 32;
+const BURST_PAUSE: Duration = Duration::from_millis(100);
+const LONGEST_DEFERRAL: SignedDuration = SignedDuration::from_secs(60);
 const RETRY_PAUSES: [Duration; 2] = [Duration::from_millis(500), Duration::from_secs(2)];
 
 /// The object that an event is about.
@@ -61,10 +65,15 @@ impl Recorder {
     pub fn new(process: &Process) -> (Self, impl Future<Output = ()> + use<>) {
         let (notes, mut waiting) = mpsc::channel::<Box<Note>>(MAX_WAITING);
         let (client, program, identity) = (process.client.clone(), process.name, process.identity.clone());
+        let clock = process.clock.clone();
         let sending = async move {
-            // One at a time, which keeps their order and takes little of the API server from the work itself.
+            let mut backlog = 0;
             while let Some(note) = waiting.recv().await {
+                let age = clock.now().duration_since(note.time);
                 send(&client, event(*note, program, &identity)).await;
+                if gives_way(std::mem::replace(&mut backlog, waiting.len()), backlog, age) {
+                    tokio::time::sleep(BURST_PAUSE).await;
+                }
             }
         };
         (Self { notes, clock: process.clock.clone() }, sending)
@@ -87,6 +96,12 @@ impl Recorder {
             warn!("too many events are waiting; the last is in the log only");
         }
     }
+}
+
+/// During a burst, events only trickle, and leave the API server to the work that causes them. The backlogs
+/// are those after the last two sends, and `age` is that of the last event.
+fn gives_way(backlog_before: usize, backlog: usize, age: SignedDuration) -> bool {
+    backlog >= backlog_before && (BURST..MAX_WAITING / 2).contains(&backlog) && age < LONGEST_DEFERRAL
 }
 
 fn event(note: Note, program: &str, identity: &str) -> Event {
@@ -133,6 +148,24 @@ async fn send(client: &Client, event: Event) {
             // A conflict means that an earlier try got through.
             (Err(error), _) if !error.is_conflict() => return warn!("{error}"),
             _ => return,
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn events_give_way_to_a_burst_but_not_for_ever() {
+        for (case, before, backlog, seconds, want) in [
+            ("a burst", 100, 100, 59, true),
+            ("a few", 0, 31, 0, false),
+            ("the burst has ended", 100, 99, 0, false),
+            ("they have waited long enough", 100, 120, 60, false),
+            ("the queue is filling up", 100, 10_000, 0, false),
+        ] {
+            assert_eq!(gives_way(before, backlog, SignedDuration::from_secs(seconds)), want, "{case}");
         }
     }
 }

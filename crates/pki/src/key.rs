@@ -2,7 +2,8 @@
 
 use std::fmt;
 
-use openssl::ec::{EcGroup, EcKey};
+use openssl::bn::BigNumContext;
+use openssl::ec::{EcGroup, EcKey, EcPoint};
 use openssl::ecdsa::EcdsaSig;
 use openssl::md::{Md, MdRef};
 use openssl::nid::Nid;
@@ -200,11 +201,11 @@ impl PrivateKey {
         Ok(Self { material, public: PublicKey(public) })
     }
 
-    /// A key file states its public half, which need not be true. OpenSSL's full RSA check tests
-    /// primality and takes tens of milliseconds, so for RSA only the factors are multiplied out.
+    /// A key file states its public half, which need not be true. OpenSSL's full checks test
+    /// primality or the point's order, at many times the cost, so the public half is only derived again.
     fn halves_agree(&self) -> bool {
         match &self.material {
-            Material::Ec(key) => key.check_key().is_ok(),
+            Material::Ec(key) => derives_its_point(key).unwrap_or(false),
             Material::Rsa(key) => key.p().zip(key.q()).is_some_and(|(p, q)| p * q == *key.n()),
         }
     }
@@ -238,4 +239,11 @@ impl PrivateKey {
             }
         }
     }
+}
+
+fn derives_its_point(key: &EcKey<Private>) -> Result<bool, Error> {
+    let (group, mut context) = (key.group(), BigNumContext::new()?);
+    let mut point = EcPoint::new(group)?;
+    point.mul_generator2(group, key.private_key(), &mut context)?;
+    Ok(!point.is_infinity(group) && point.eq(group, key.public_key(), &mut context)?)
 }

@@ -29,7 +29,7 @@ type Pairs = BTreeMap<String, String>;
 /// What is cached of a Secret. It holds no key, and none of the metadata that others put there.
 #[derive(Debug)]
 pub(crate) struct Stored {
-    pub(super) version: String,
+    pub(crate) version: String,
     /// Its type, unless that is TLS.
     foreign_type: Option<String>,
     immutable: bool,

@@ -23,8 +23,6 @@ pub use self::flags::{Flags, LogFormat, object_name, parse};
 use self::readiness::{Obstacle, Readiness};
 use crate::{Clock, lock};
 
-/// The work is waiting on the API server, so more threads would only add stacks and malloc arenas.
-const WORKER_THREADS: usize = 2;
 const BLOCKING_THREADS: usize = 8;
 const FIRST_PAUSE: Duration = Duration::from_millis(250);
 const LONGEST_PAUSE: Duration = Duration::from_secs(5);
@@ -32,8 +30,9 @@ const LONGEST_PAUSE: Duration = Duration::from_secs(5);
 /// Sets up logs and a runtime, and runs `program`. Its error is printed as one line.
 pub fn run(flags: &Flags, program: impl Future<Output = Result<()>>) -> ExitCode {
     logs::start(flags);
-    let mut builder = tokio::runtime::Builder::new_multi_thread();
-    builder.worker_threads(WORKER_THREADS).max_blocking_threads(BLOCKING_THREADS).enable_all();
+    // The work is mostly waiting on the API server. A second thread costs a tenth more CPU, in hand-overs.
+    let mut builder = tokio::runtime::Builder::new_current_thread();
+    builder.max_blocking_threads(BLOCKING_THREADS).enable_all();
     let outcome = builder.build().context("cannot start threads").and_then(|runtime| {
         let outcome = runtime.block_on(program);
         runtime.shutdown_background();

@@ -221,11 +221,13 @@ impl Pass<'_> {
     async fn write(&mut self, edit: Edit) -> Result<(), ApiError> {
         let Context { client, cluster, .. } = self.context;
         let (key, ticket) = (self.seen.secret(), cluster.secrets.ticket());
+        let mut own_write = cluster.own_write(self.seen.key);
         let written = match &self.seen.stored {
             Some(stored) => secret::update(client, &key, &stored.version, &edit).await?,
             None => secret::create(client, &key, TYPE, &edit).await?,
         };
         self.memory.overruled = !edit.is_applied_to(&written);
+        own_write.version = written.metadata.resource_version.clone().filter(|_| !self.memory.overruled);
         // The watch often brings the Secret before the reply does, and checking its key costs more than signing.
         let cached = cluster
             .secrets

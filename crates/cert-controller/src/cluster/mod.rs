@@ -1,4 +1,6 @@
-//! The leader's view of the cluster, and what each change in it wakes.
+//! The leader's view of the cluster.
+
+mod wiring;
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
@@ -6,14 +8,16 @@ use std::sync::Arc;
 use api::kubeca::keys;
 use common::events::Recorder;
 use common::workqueue::Queue;
-use common::{Cache, Clock, Index, Key, Object};
+use common::{Cache, Clock, Key, Object};
 use k8s_openapi::api::core::v1;
 use kube::Client;
 use kube::core::PartialObjectMeta;
 use tokio::task::JoinSet;
 
+pub(crate) use self::wiring::OwnWrite;
+use self::wiring::Wiring;
 use crate::ca::Authority;
-use crate::certificate::{Declared, Stored, certificate_changed};
+use crate::certificate::{Declared, Stored};
 use crate::issuer::{Bundle, Issuer};
 use crate::metrics::Metrics;
 
@@ -57,14 +61,7 @@ pub(crate) struct Cluster {
 impl Cluster {
     /// Empty caches, whose changes wake the two queues.
     pub(crate) fn new(certificate_queue: Queue, issuer_queue: Queue) -> Arc<Self> {
-        let wiring = Arc::new(Wiring {
-            certificate_queue,
-            issuer_queue,
-            by_secret: Index::default(),
-            by_service: Index::default(),
-            by_issuer: Index::default(),
-            secrets_by_issuer: Index::default(),
-        });
+        let wiring = Arc::new(Wiring::new(certificate_queue, issuer_queue));
         let to = wiring.clone();
         let certificates = Arc::new(Cache::new(move |key, old, new| to.on_certificate(key, old, new)));
         let (to, all_certificates) = (wiring.clone(), certificates.clone());
@@ -130,6 +127,11 @@ impl Cluster {
         self.offers.synced().await
     }
 
+    /// Keeps the write that `certificate` is about to make to its Secret from waking it.
+    pub(crate) fn own_write(&self, certificate: &Key) -> OwnWrite<'_> {
+        OwnWrite::begin(&self.wiring, certificate)
+    }
+
     /// The live namespaces that hold a Certificate of `issuer`, or a Secret that it has filled.
     pub(crate) fn namespaces_of(&self, issuer: &Key) -> BTreeSet<String> {
         let users = [self.wiring.by_issuer.get(issuer), self.wiring.secrets_by_issuer.get(issuer)].concat();
@@ -156,103 +158,4 @@ fn summarise_namespace(namespace: Object<PartialObjectMeta<v1::Namespace>>) -> N
 fn summarise_service(service: Object<v1::Service>) -> Service {
     let addresses = service.spec["clusterIPs"].as_array().into_iter().flatten().filter_map(|it| it.as_str());
     Service { cluster_ips: addresses.filter(|address| *address != "None").map(str::to_owned).collect() }
-}
-
-struct Wiring {
-    certificate_queue: Queue,
-    issuer_queue: Queue,
-    /// Certificates by the Secret that they name.
-    by_secret: Index,
-    /// Certificates by the Services that they name.
-    by_service: Index,
-    /// Certificates by their issuer.
-    by_issuer: Index,
-    /// Secrets by the issuer that filled them.
-    secrets_by_issuer: Index,
-}
-
-impl Wiring {
-    fn wake_certificates(&self, keys: impl IntoIterator<Item = Key>) {
-        keys.into_iter().for_each(|key| self.certificate_queue.wake(key));
-    }
-
-    fn on_certificate(&self, key: &Key, old: Option<&Declared>, new: Option<&Declared>) {
-        if old.zip(new).is_some_and(|(old, new)| !certificate_changed(old, new)) {
-            return;
-        }
-        let [old_secret, new_secret] = [old, new].map(|it| it.map(|it| it.secret(key)));
-        self.by_secret.update(key, old_secret.as_slice(), new_secret.as_slice());
-        let [old_services, new_services] =
-            [old, new].map(|it| it.map(|it| it.services(key)).unwrap_or_default());
-        self.by_service.update(key, &old_services, &new_services);
-        self.move_user(&self.by_issuer, key, old.map(Declared::issuer), new.map(Declared::issuer));
-
-        self.certificate_queue.wake(key.clone());
-        // Another Certificate may have been waiting for the Secret that this one has let go.
-        if let Some(secret) = old_secret.filter(|old| Some(old) != new_secret.as_ref()) {
-            self.wake_certificates(self.by_secret.get(&secret));
-        }
-    }
-
-    fn on_secret(&self, key: &Key, old: Option<&Stored>, new: Option<&Stored>) {
-        let [old, new] = [old, new].map(|it| it.and_then(|it| it.annotation(keys::ISSUER)).map(Key::global));
-        self.move_user(&self.secrets_by_issuer, key, old, new);
-        self.wake_certificates(self.by_secret.get(key));
-    }
-
-    /// An issuer cares only about its first user in a namespace and its last.
-    fn move_user(&self, index: &Index, user: &Key, old: Option<Key>, new: Option<Key>) {
-        let entered = new.clone().filter(|issuer| !index.any_in(issuer, user.namespace()));
-        index.update(user, old.as_slice(), new.as_slice());
-        let left = old.filter(|issuer| !index.any_in(issuer, user.namespace()));
-        entered.into_iter().chain(left).for_each(|issuer| self.issuer_queue.wake(issuer));
-    }
-
-    fn on_issuer(
-        &self,
-        key: &Key,
-        old: Option<&Issuer>,
-        new: Option<&Issuer>,
-        certificates: &Cache<Declared>,
-    ) {
-        if old.zip(new).is_some_and(|(old, new)| old.identity.has_same_spec(&new.identity)) {
-            return;
-        }
-        self.issuer_queue.wake(key.clone());
-        if old.and_then(Issuer::trust_domain) == new.and_then(Issuer::trust_domain) {
-            self.wake_certificates(self.by_issuer.get(key));
-        } else {
-            // A trust domain binds the Certificates of every issuer.
-            self.wake_certificates(certificates.all().into_iter().map(|(key, _)| key));
-        }
-    }
-
-    fn on_bundle(&self, key: &Key, new: Option<&Bundle>, issuers: &Cache<Issuer>) {
-        let controller = new.and_then(Bundle::controlling_issuer);
-        for (name, issuer) in issuers.all() {
-            if issuer.bundle_name() == Some(key.name()) || controller == Some(name.name()) {
-                self.issuer_queue.wake(name);
-            }
-        }
-    }
-
-    fn on_namespace(
-        &self,
-        key: &Key,
-        old: Option<&Namespace>,
-        new: Option<&Namespace>,
-        certificates: &Cache<Declared>,
-    ) {
-        if old == new {
-            return;
-        }
-        let keys = certificates.keys_in(key.name());
-        // The Certificates of a namespace that was made again can be seen before the namespace is.
-        if old.is_some_and(|old| old.terminating) {
-            keys.iter()
-                .filter_map(|key| certificates.get(key))
-                .for_each(|it| self.issuer_queue.wake(it.issuer()));
-        }
-        self.wake_certificates(keys);
-    }
 }

@@ -1,0 +1,155 @@
+//! What each change in the cluster wakes.
+
+use std::collections::HashMap;
+use std::sync::Mutex;
+
+use api::kubeca::keys;
+use common::workqueue::Queue;
+use common::{Cache, Index, Key, lock};
+
+use super::Namespace;
+use crate::certificate::{Declared, Stored, certificate_changed};
+use crate::issuer::{Bundle, Issuer};
+
+pub(super) struct Wiring {
+    certificate_queue: Queue,
+    issuer_queue: Queue,
+    /// Certificates by the Secret that they name.
+    pub(super) by_secret: Index,
+    /// Certificates by the Services that they name.
+    pub(super) by_service: Index,
+    /// Certificates by their issuer.
+    pub(super) by_issuer: Index,
+    /// Secrets by the issuer that filled them.
+    pub(super) secrets_by_issuer: Index,
+    /// For each Certificate that is writing its Secret, the versions of that Secret seen meanwhile.
+    writing: Mutex<HashMap<Key, Vec<Option<String>>>>,
+}
+
+impl Wiring {
+    pub(super) fn new(certificate_queue: Queue, issuer_queue: Queue) -> Self {
+        Self {
+            certificate_queue,
+            issuer_queue,
+            by_secret: Index::default(),
+            by_service: Index::default(),
+            by_issuer: Index::default(),
+            secrets_by_issuer: Index::default(),
+            writing: Mutex::default(),
+        }
+    }
+
+    pub(super) fn wake_certificates(&self, keys: impl IntoIterator<Item = Key>) {
+        keys.into_iter().for_each(|key| self.certificate_queue.wake(key));
+    }
+
+    pub(super) fn on_certificate(&self, key: &Key, old: Option<&Declared>, new: Option<&Declared>) {
+        if old.zip(new).is_some_and(|(old, new)| !certificate_changed(old, new)) {
+            return;
+        }
+        let [old_secret, new_secret] = [old, new].map(|it| it.map(|it| it.secret(key)));
+        self.by_secret.update(key, old_secret.as_slice(), new_secret.as_slice());
+        let [old_services, new_services] =
+            [old, new].map(|it| it.map(|it| it.services(key)).unwrap_or_default());
+        self.by_service.update(key, &old_services, &new_services);
+        self.move_user(&self.by_issuer, key, old.map(Declared::issuer), new.map(Declared::issuer));
+
+        self.certificate_queue.wake(key.clone());
+        // Another Certificate may have been waiting for the Secret that this one has let go.
+        if let Some(secret) = old_secret.filter(|old| Some(old) != new_secret.as_ref()) {
+            self.wake_certificates(self.by_secret.get(&secret));
+        }
+    }
+
+    pub(super) fn on_secret(&self, key: &Key, old: Option<&Stored>, new: Option<&Stored>) {
+        for certificate in self.by_secret.get(key) {
+            match lock(&self.writing).get_mut(&certificate) {
+                Some(seen) => seen.push(new.map(|stored| stored.version.clone())),
+                None => self.certificate_queue.wake(certificate),
+            }
+        }
+        let [old, new] = [old, new].map(|it| it.and_then(|it| it.annotation(keys::ISSUER)).map(Key::global));
+        self.move_user(&self.secrets_by_issuer, key, old, new);
+    }
+
+    /// An issuer cares only about its first user in a namespace and its last.
+    fn move_user(&self, index: &Index, user: &Key, old: Option<Key>, new: Option<Key>) {
+        let entered = new.clone().filter(|issuer| !index.any_in(issuer, user.namespace()));
+        index.update(user, old.as_slice(), new.as_slice());
+        let left = old.filter(|issuer| !index.any_in(issuer, user.namespace()));
+        entered.into_iter().chain(left).for_each(|issuer| self.issuer_queue.wake(issuer));
+    }
+
+    pub(super) fn on_issuer(
+        &self,
+        key: &Key,
+        old: Option<&Issuer>,
+        new: Option<&Issuer>,
+        certificates: &Cache<Declared>,
+    ) {
+        if old.zip(new).is_some_and(|(old, new)| old.identity.has_same_spec(&new.identity)) {
+            return;
+        }
+        self.issuer_queue.wake(key.clone());
+        if old.and_then(Issuer::trust_domain) == new.and_then(Issuer::trust_domain) {
+            self.wake_certificates(self.by_issuer.get(key));
+        } else {
+            // A trust domain binds the Certificates of every issuer.
+            self.wake_certificates(certificates.all().into_iter().map(|(key, _)| key));
+        }
+    }
+
+    pub(super) fn on_bundle(&self, key: &Key, new: Option<&Bundle>, issuers: &Cache<Issuer>) {
+        let controller = new.and_then(Bundle::controlling_issuer);
+        for (name, issuer) in issuers.all() {
+            if issuer.bundle_name() == Some(key.name()) || controller == Some(name.name()) {
+                self.issuer_queue.wake(name);
+            }
+        }
+    }
+
+    pub(super) fn on_namespace(
+        &self,
+        key: &Key,
+        old: Option<&Namespace>,
+        new: Option<&Namespace>,
+        certificates: &Cache<Declared>,
+    ) {
+        if old == new {
+            return;
+        }
+        let keys = certificates.keys_in(key.name());
+        // The Certificates of a namespace that was made again can be seen before the namespace is.
+        if old.is_some_and(|old| old.terminating) {
+            keys.iter()
+                .filter_map(|key| certificates.get(key))
+                .for_each(|it| self.issuer_queue.wake(it.issuer()));
+        }
+        self.wake_certificates(keys);
+    }
+}
+
+/// A Certificate's write of its Secret. A pass to check our own write would cost a tenth of an issuance, so
+/// wakes are held back meanwhile, and dropping this passes one on only if something else has happened.
+pub(crate) struct OwnWrite<'a> {
+    wiring: &'a Wiring,
+    certificate: Key,
+    /// The version that the write produced, if it went as meant.
+    pub(crate) version: Option<String>,
+}
+
+impl<'a> OwnWrite<'a> {
+    pub(super) fn begin(wiring: &'a Wiring, certificate: &Key) -> Self {
+        lock(&wiring.writing).insert(certificate.clone(), Vec::new());
+        Self { wiring, certificate: certificate.clone(), version: None }
+    }
+}
+
+impl Drop for OwnWrite<'_> {
+    fn drop(&mut self) {
+        let seen = lock(&self.wiring.writing).remove(&self.certificate).unwrap_or_default();
+        if seen.iter().any(|version| version.is_none() || *version != self.version) {
+            self.wiring.certificate_queue.wake(self.certificate.clone());
+        }
+    }
+}
