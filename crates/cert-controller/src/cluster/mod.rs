@@ -74,17 +74,9 @@ impl Cluster {
         let (to, all_certificates) = (wiring.clone(), certificates.clone());
         let namespaces = Cache::new(move |key, old, new| to.on_namespace(key, old, new, &all_certificates));
         let to = wiring.clone();
-        let services = Cache::new(move |key, old: Option<&Service>, new| {
-            if old != new {
-                to.wake_certificates(to.by_service.get(key));
-            }
-        });
+        let services = Cache::new(move |key, old, new| to.on_service(key, old, new));
         let to = wiring.clone();
-        let offers = Cache::new(move |key, old, _| {
-            if old.is_none() {
-                to.wake_certificates(to.by_secret.get(key));
-            }
-        });
+        let offers = Cache::new(move |key, old, _| to.on_offer(key, old));
         Arc::new(Self { certificates, issuers, secrets, bundles, namespaces, services, offers, wiring })
     }
 

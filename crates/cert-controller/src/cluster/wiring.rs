@@ -7,7 +7,7 @@ use api::kubeca::keys;
 use common::workqueue::Queue;
 use common::{Cache, Index, Key, lock};
 
-use super::Namespace;
+use super::{Namespace, Service};
 use crate::certificate::{Declared, Stored, certificate_changed};
 use crate::issuer::{Bundle, Issuer};
 
@@ -15,9 +15,9 @@ pub(super) struct Wiring {
     certificate_queue: Queue,
     issuer_queue: Queue,
     /// Certificates by the Secret that they name.
-    pub(super) by_secret: Index,
+    by_secret: Index,
     /// Certificates by the Services that they name.
-    pub(super) by_service: Index,
+    by_service: Index,
     /// Certificates by their issuer.
     pub(super) by_issuer: Index,
     /// Secrets by the issuer that filled them.
@@ -39,7 +39,7 @@ impl Wiring {
         }
     }
 
-    pub(super) fn wake_certificates(&self, keys: impl IntoIterator<Item = Key>) {
+    fn wake_certificates(&self, keys: impl IntoIterator<Item = Key>) {
         keys.into_iter().for_each(|key| self.certificate_queue.wake(key));
     }
 
@@ -108,6 +108,18 @@ impl Wiring {
         }
     }
 
+    pub(super) fn on_service(&self, key: &Key, old: Option<&Service>, new: Option<&Service>) {
+        if old != new {
+            self.wake_certificates(self.by_service.get(key));
+        }
+    }
+
+    pub(super) fn on_offer(&self, secret: &Key, old: Option<&()>) {
+        if old.is_none() {
+            self.wake_certificates(self.by_secret.get(secret));
+        }
+    }
+
     pub(super) fn on_namespace(
         &self,
         key: &Key,
@@ -129,7 +141,7 @@ impl Wiring {
     }
 }
 
-/// A Certificate's write of its Secret. A pass to check our own write would cost a tenth of an issuance, so
+/// A Certificate's write of its Secret. A pass to check our own write would find nothing to do, so
 /// wakes are held back meanwhile, and dropping this passes one on only if something else has happened.
 pub(crate) struct OwnWrite<'a> {
     wiring: &'a Wiring,

@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
-use e2e::{Controller, Fault, Proxy, Rule, binaries, eventually, objects};
+use e2e::{ControlPlane, Controller, Fault, Proxy, Rule, binaries, eventually, objects};
 use k8s_openapi::api::coordination::v1::Lease;
 use kube::Api;
 use serde_json::{Value, json};
@@ -24,6 +24,10 @@ pub(super) async fn unready_with(controller: &Controller, cause: &str) -> Result
     .await?;
     assert_eq!(controller.healthz().await?.0, 200);
     Ok(())
+}
+
+async fn kubectl(plane: &ControlPlane, line: &str) -> Result<String> {
+    plane.kubectl(&line.split(' ').collect::<Vec<_>>()).await
 }
 
 async fn leads(controller: &Controller) -> Result<Value> {
@@ -92,9 +96,8 @@ async fn sigterm_finishes_the_work_releases_the_lease_and_exits_zero() -> Result
 async fn a_missing_crd_or_right_is_named_and_waited_for() -> Result<()> {
     let (plane, _turn) = exclusive().await?;
     Controller::install(plane).await?;
-    let kubectl = async |line: &str| plane.kubectl(&line.split(' ').collect::<Vec<_>>()).await;
-    kubectl("delete crd clusterissuers.kubeca.effectivesecurity").await?;
-    kubectl("create serviceaccount newcomer -n default").await?;
+    kubectl(plane, "delete crd clusterissuers.kubeca.effectivesecurity").await?;
+    kubectl(plane, "create serviceaccount newcomer -n default").await?;
     let kubeconfig = plane.token_kubeconfig(plane.url(), &plane.token("default", "newcomer").await?)?;
     let controller =
         Controller::on(plane).kubeconfig(kubeconfig).arg("-enable-leader-election=false").spawn().await?;
@@ -103,7 +106,7 @@ async fn a_missing_crd_or_right_is_named_and_waited_for() -> Result<()> {
     let crds = plane.write_file("crds.yaml", Controller::crds().await?)?;
     plane.kubectl(&["apply", "--server-side", "-f", crds.to_str().unwrap()]).await?;
     unready_with(&controller, "patch on certificates.kubeca.effectivesecurity/status; ").await?;
-    kubectl("create clusterrolebinding newcomer --clusterrole=kubetrust-cert-controller --serviceaccount=default:newcomer").await?;
+    kubectl(plane, "create clusterrolebinding newcomer --clusterrole=kubetrust-cert-controller --serviceaccount=default:newcomer").await?;
     controller.wait_until_ready().await
 }
 
@@ -111,12 +114,14 @@ async fn a_missing_crd_or_right_is_named_and_waited_for() -> Result<()> {
 async fn the_default_issuer_is_applied_once_and_kept() -> Result<()> {
     let (plane, _turn) = exclusive().await?;
     let (proxy, issuers) = (Proxy::start(plane)?, objects::cluster_issuers(&plane.client()?));
-    let kubectl = async |line: &str| plane.kubectl(&line.split(' ').collect::<Vec<_>>()).await;
-    kubectl("create clusterrole default-issuer --verb=create,patch --resource=clusterissuers --resource-name=kubeca").await?;
+    kubectl(plane, "create clusterrole default-issuer --verb=create,patch --resource=clusterissuers --resource-name=kubeca").await?;
     let account = format!("{}:{}", Controller::NAMESPACE, Controller::ACCOUNT);
-    kubectl(&format!(
-        "create clusterrolebinding default-issuer --clusterrole=default-issuer --serviceaccount={account}"
-    ))
+    kubectl(
+        plane,
+        &format!(
+            "create clusterrolebinding default-issuer --clusterrole=default-issuer --serviceaccount={account}"
+        ),
+    )
     .await?;
     let manifest =
         std::fs::read_to_string(binaries::repository().join("examples/cert-controller/1-issuer.yaml"))?;
