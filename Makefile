@@ -18,12 +18,16 @@ CLUSTER = "$$CARGO_TARGET_DIR/debug/cluster"
 help: ## List the targets
 	@awk -F ':.*## ' '/^[a-z-]+:.*## / { printf "  make %-13s %s\n", $$1, $$2 }' Makefile
 
-demo: ## Issue, use and renew a certificate on a throwaway control plane
-up: ## Start a control plane and the controller, and leave them running
-demo up:
+demo: ## Issue, use and renew a certificate, then give pods identities where nodes can run
 	@scripts/setup build cluster
 	@$(BUILD)
-	@$(RUN) $(CLUSTER) $@
+	@$(RUN) $(CLUSTER) demo
+	@$(RUN) scripts/on-nodes "the demo of pod identities" "$$CARGO_TARGET_DIR/debug" $(CLUSTER) demo-pods
+
+up: ## Start a control plane and the controller, and leave them running
+	@scripts/setup build cluster
+	@$(BUILD)
+	@$(RUN) $(CLUSTER) up
 
 # Stopping must work without a network, and on sources that no longer compile.
 down: ## Stop what `make up` started
@@ -33,7 +37,7 @@ down: ## Stop what `make up` started
 
 test: test-scripts ## Run every tier: scripts, unit, control plane and nodes
 	@scripts/setup build cluster helm
-	@$(TEST)
+	@$(RUN) scripts/test-rust
 	@$(RUN) scripts/test-nodes --if-possible
 
 test-unit: ## Run the Rust tests that need no cluster
@@ -81,7 +85,8 @@ bench: ## Measure speed and memory (Linux only; options go in BENCH_ARGS)
 	@[ "$$(uname -s)" = Linux ] || \
 		{ echo "make bench runs only on Linux: it reads CPU time and memory from /proc." >&2; exit 1; }
 	@scripts/setup build cluster
-	@$(RUN) $(CARGO) build --locked --workspace --release --bin bench --bin cert-controller
+	@$(RUN) $(CARGO) build --locked --workspace --release \
+		--bin bench --bin cert-controller --bin kubelet-podcert-agent --bin tls-peer
 	@$(RUN) "$$CARGO_TARGET_DIR/release/bench" $(BENCH_ARGS)
 
 conformance: ## Check other projects' manifests and configs, from UPSTREAM=DIR

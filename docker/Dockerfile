@@ -19,6 +19,11 @@ USER 65532:65532
 FROM base AS cert-controller
 ENTRYPOINT ["/usr/local/bin/cert-controller"]
 
+# Mounting needs root.
+FROM base AS kubelet-podcert-agent
+USER 0:0
+ENTRYPOINT ["/usr/local/bin/kubelet-podcert-agent"]
+
 # Both ends of a mutual-TLS connection, for the node tests.
 FROM base AS tls-peer
 ENTRYPOINT ["/usr/local/bin/tls-peer"]

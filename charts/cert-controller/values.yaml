@@ -38,6 +38,26 @@ defaultIssuer:
     caBundle:
       configMapName: kubeca-ca
 
+# Signs for pods, at the request of kubelet-podcert-agent or of a kubelet. It comes with an admission policy,
+# which stays at uninstall (docs/security.md).
+podSigner:
+  enabled: true
+  # The labels of the CAs that sign for pods. Each needs a dot. The agent's chart has the same as signerDomains.
+  domains: [kubeca.svc]
+  # The agent's account.
+  agent:
+    namespace: kubetrust-kubelet-podcert-agent
+    serviceAccount: kubelet-podcert-agent
+
+# Signs other CertificateSigningRequests (docs/signers.md).
+csrSigner:
+  # Such as [kubeca.svc/peer-24h] or [kubeca.svc/*]. Empty turns it off.
+  signers: []
+  # enforce, audit or "off" in quotes. The last two sign any name, and need podSigner.enabled: false.
+  approve: enforce
+  # Names that any ServiceAccount is approved for, if an issuer's policy allows them too.
+  allowedNames: [localhost, 127.0.0.1]
+
 crds:
   # Install and upgrade the CRDs. They stay at uninstall.
   enabled: true

@@ -3,7 +3,7 @@
 use std::path::{Path, PathBuf};
 use std::sync::atomic::{AtomicUsize, Ordering};
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
 use k8s_openapi::api::core::v1::Namespace;
 use kube::api::{DynamicObject, ObjectMeta, PostParams};
 use kube::{Api, Client, Config, ResourceExt};
@@ -13,7 +13,7 @@ use crate::authority::Credential;
 use crate::daemons::{ApiServer, Etcd, start_controller_manager};
 use crate::kubeconfig::{self, User};
 use crate::sandbox::{Process, Sandbox};
-use crate::{Controller, binaries, manifests, objects};
+use crate::{Controller, binaries, eventually, manifests, objects};
 
 /// A year, so that a cluster left running keeps working.
 const TOKEN_SECONDS: u32 = 365 * 24 * 3600;
@@ -26,6 +26,8 @@ pub struct Options {
     pub crds: String,
     /// The folder for data and logs, by default a temporary one. It must not exist, and is removed.
     pub dir: Option<PathBuf>,
+    /// Turns on PodCertificateRequests and ClusterTrustBundles, as far as this Kubernetes has them.
+    pub pod_certificates: bool,
 }
 
 /// Real etcd, kube-apiserver and kube-controller-manager on free loopback ports.
@@ -47,7 +49,7 @@ impl ControlPlane {
         let sandbox = Sandbox::new(options.dir.as_deref())?;
         let ca = Credential::root("kubetrust test cluster")?;
         let etcd = Etcd::start(&sandbox).await?;
-        let api_server = ApiServer::start(&sandbox, &ca, &etcd).await?;
+        let api_server = ApiServer::start(&sandbox, &ca, &etcd, options.pod_certificates).await?;
         let admin = kubeconfig::load(&api_server.kubeconfig).await?;
         let client = Client::try_from(admin.clone())?;
 
@@ -59,7 +61,7 @@ impl ControlPlane {
 
     /// Starts one that serves cert-controller's kinds.
     pub async fn for_certificates(dir: Option<PathBuf>) -> Result<Self> {
-        Self::start(Options { crds: Controller::crds().await?, dir }).await
+        Self::start(Options { crds: Controller::crds().await?, dir, pod_certificates: false }).await
     }
 
     /// A new administrator's client. It works only as long as the runtime that it was made on.
@@ -115,12 +117,30 @@ impl ControlPlane {
 
     /// A bearer token for an existing ServiceAccount.
     pub async fn token(&self, namespace: &str, account: &str) -> Result<String> {
+        self.token_bound_to(namespace, account, Value::Null).await
+    }
+
+    /// The same as one of its pods would have it, which also names the pod's node.
+    pub async fn token_bound_to(&self, namespace: &str, account: &str, pod: Value) -> Result<String> {
         let path = format!("/api/v1/namespaces/{namespace}/serviceaccounts/{account}/token");
-        let request = json!({ "spec": { "expirationSeconds": TOKEN_SECONDS } });
+        let request = json!({ "spec": { "expirationSeconds": TOKEN_SECONDS, "boundObjectRef": pod } });
         let reply: Value = objects::post(&self.client()?, &path, &request)
             .await
             .with_context(|| format!("cannot get a token for ServiceAccount {namespace}/{account}"))?;
         Ok(reply["status"]["token"].as_str().context("the reply holds no token")?.to_owned())
+    }
+
+    /// Waits until a ServiceAccount has a right. The authorizer learns of bindings through a watch.
+    pub async fn await_right(&self, namespace: &str, account: &str, right: Value) -> Result<()> {
+        let (client, user) = (self.client()?, format!("system:serviceaccount:{namespace}:{account}"));
+        let review = json!({ "spec": { "user": user, "resourceAttributes": right } });
+        eventually(&format!("{user} has its rights"), || async {
+            let reply =
+                objects::post(&client, "/apis/authorization.k8s.io/v1/subjectaccessreviews", &review).await?;
+            ensure!(reply["status"]["allowed"] == true, "{right} is not allowed");
+            Ok(())
+        })
+        .await
     }
 
     /// Writes a kubeconfig that presents `token` at `url`: this control plane's, or a proxy's.

@@ -9,7 +9,7 @@ use k8s_openapi::api::core::v1::ServiceAccount;
 use kube::{Api, Client};
 
 use crate::authority::Credential;
-use crate::binaries::{command, tool};
+use crate::binaries::{command, output, tool};
 use crate::kubeconfig::{self, User, client_from};
 use crate::ports::{self, START_ATTEMPTS};
 use crate::sandbox::{Process, Sandbox};
@@ -52,7 +52,13 @@ pub(crate) struct ApiServer {
 }
 
 impl ApiServer {
-    pub(crate) async fn start(sandbox: &Sandbox, ca: &Credential, etcd: &Etcd) -> Result<Self> {
+    pub(crate) async fn start(
+        sandbox: &Sandbox,
+        ca: &Credential,
+        etcd: &Etcd,
+        pod_certificates: bool,
+    ) -> Result<Self> {
+        let gates = if pod_certificates { pod_certificate_flags().await? } else { Vec::new() };
         let admin = ca.leaf(&[("O", "system:masters"), ("CN", "admin")])?;
         let mut attempts = 1..START_ATTEMPTS;
         loop {
@@ -60,7 +66,9 @@ impl ApiServer {
             let url = format!("https://{address}");
             let kubeconfig = sandbox
                 .write("admin.kubeconfig", kubeconfig::render(&url, ca, &User::Certificate(&admin))?)?;
-            let process = sandbox.spawn("kube-apiserver", Self::command(sandbox, ca, etcd, address)?)?;
+            let mut command = Self::command(sandbox, ca, etcd, address)?;
+            command.args(&gates);
+            let process = sandbox.spawn("kube-apiserver", command)?;
             let client = client_from(&kubeconfig).await?;
             let ready = process.wait_until("ready", || async {
                 client.request_text(hyper::Request::get("/readyz").body(Vec::new())?).await?;
@@ -90,6 +98,19 @@ impl ApiServer {
         server.arg("--service-account-signing-key-file").arg(&token_key);
         Ok(server)
     }
+}
+
+/// An API server refuses a gate that it does not know.
+async fn pod_certificate_flags() -> Result<Vec<String>> {
+    let mut version = command(tool("kube-apiserver")?);
+    version.arg("--version");
+    let minor: u32 = output(version).await?.split('.').nth(1).unwrap_or_default().parse()?;
+    let requests = if minor >= 34 { ",PodCertificateRequest=true" } else { "" };
+    let beta = if minor >= 33 { ",certificates.k8s.io/v1beta1=true" } else { "" };
+    Ok(vec![
+        format!("--feature-gates=ClusterTrustBundle=true{requests}"),
+        format!("--runtime-config=certificates.k8s.io/v1alpha1=true{beta}"),
+    ])
 }
 
 pub(crate) async fn start_controller_manager(

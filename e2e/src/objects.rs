@@ -1,4 +1,4 @@
-//! Certificates and ClusterIssuers as plain JSON.
+//! Certificates, ClusterIssuers and other kinds as plain JSON.
 
 use anyhow::{Result, ensure};
 use hyper::Request;
@@ -21,6 +21,20 @@ pub fn certificates(client: &Client, namespace: &str) -> Api<DynamicObject> {
 /// The ClusterIssuers.
 pub fn cluster_issuers(client: &Client) -> Api<DynamicObject> {
     Api::all_with(client.clone(), &resource("ClusterIssuer"))
+}
+
+/// A kind of `certificates.k8s.io` at whichever version is served, in `namespace` unless that is empty.
+pub async fn certificates_api(
+    client: &Client,
+    kind: &str,
+    namespace: &str,
+) -> Result<Option<Api<DynamicObject>>> {
+    let group = kube::discovery::group(client, "certificates.k8s.io").await?;
+    let found = group.resources_by_stability().into_iter().find(|(resource, _)| resource.kind == kind);
+    Ok(found.map(|(resource, _)| match namespace {
+        "" => Api::all_with(client.clone(), &resource),
+        _ => Api::namespaced_with(client.clone(), namespace, &resource),
+    }))
 }
 
 /// The manifest of a Certificate.

@@ -2,6 +2,7 @@
 
 use std::io::{Read, Write};
 use std::os::unix::net::UnixStream;
+use std::path::Path;
 use std::sync::Arc;
 use std::time::Duration;
 use std::{fs, thread};
@@ -47,6 +48,15 @@ impl Identity {
         Ok(Self { chain: file("tls.crt")?, key: file("tls.key")?, roots: file("ca.crt")? })
     }
 
+    /// Takes `creds.pem` and `ca.crt` from a pod's volume.
+    pub fn from_volume(folder: &Path) -> Result<Self> {
+        let read =
+            |name| fs::read_to_string(folder.join(name)).with_context(|| format!("cannot read {name}"));
+        let bundle = read("creds.pem")?;
+        let (key, chain) = bundle.split_at(bundle.find("-----BEGIN CERTIFICATE").context("no certificate")?);
+        Ok(Self { chain: chain.into(), key: key.into(), roots: read("ca.crt")?.into() })
+    }
+
     /// Reads a Secret and takes the three files from it.
     pub async fn fetch(client: &Client, namespace: &str, secret: &str) -> Result<Self> {
         Self::from_secret(&Api::namespaced(client.clone(), namespace).get(secret).await?)
@@ -55,6 +65,11 @@ impl Identity {
     /// The first certificate of the chain.
     pub fn leaf(&self) -> Result<X509> {
         X509::from_pem(&self.chain).context("tls.crt holds no certificate")
+    }
+
+    /// The leaf's serial number, in hex.
+    pub fn serial(&self) -> Result<String> {
+        serial(&self.leaf()?)
     }
 
     /// Has an OpenSSL context present this identity, and demand one under its roots.
@@ -81,6 +96,17 @@ impl Identity {
         }
         Ok((chain, PrivateKeyDer::from_pem_slice(&self.key)?, roots))
     }
+}
+
+/// A certificate's serial number, in hex.
+pub fn serial(certificate: &X509) -> Result<String> {
+    Ok(certificate.serial_number().to_bn()?.to_hex_str()?.to_string())
+}
+
+/// A certificate's DNS names and URIs.
+pub fn names(certificate: &X509) -> Vec<String> {
+    let names = certificate.subject_alt_names().into_iter().flatten();
+    names.filter_map(|name| name.dnsname().or(name.uri()).map(str::to_owned)).collect()
 }
 
 /// Completes a mutual-TLS handshake on OpenSSL, in which the client asks for `server_name`.

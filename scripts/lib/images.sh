@@ -35,7 +35,7 @@ crate_of() {
 
 # image_name PROGRAM
 image_name() {
-  printf '%s\n' "$REGISTRY/$1:$(crate_field "$(crate_of "$1")" version)${TAG_SUFFIX:-}"
+  printf '%s\n' "$REGISTRY/$1:${TEST_TAG:-$(crate_field "$(crate_of "$1")" version)}"
 }
 
 # build_image PROGRAM. $PREBUILT names a folder of programs built here, which replace the builder stage.

@@ -62,7 +62,7 @@ test_a_failed_build_is_not_pushed_or_loaded() {
   fails make push REGISTRY=registry.test
   fails make test-nodes "TEST_KUBECONFIG=$BOX/config" REGISTRY=registry.test PLATFORM=linux/arm64
   says failed
-  called "--tag registry.test/cert-controller:1.2.3-test-"
+  called "--tag registry.test/cert-controller:test-"
   never_called "buildah push"
 }
 

@@ -2,6 +2,7 @@
 {{- fail "leaderElection.enabled=false needs replicas=1" }}
 {{- end }}
 {{- $args := list (print "--cluster-domain=" .Values.clusterDomain) (print "--enable-leader-election=" .Values.leaderElection.enabled) }}
+{{- $args = concat $args (include "cert-controller.signerArgs" . | fromYamlArray) }}
 {{- $annotations := deepCopy (.Values.podAnnotations | default dict) }}
 {{- $volumes := .Values.extraVolumes | default list }}
 {{- $mounts := .Values.extraVolumeMounts | default list }}

@@ -17,6 +17,7 @@
 - apiGroups: [events.k8s.io]
   resources: [events]
   verbs: [create]
+{{- include "cert-controller.signerRules" . }}
 {{- if .Values.defaultIssuer.enabled }}
 - apiGroups: [kubeca.effectivesecurity]
   resources: [clusterissuers]

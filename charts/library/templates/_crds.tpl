@@ -7,7 +7,7 @@ uninstall, because deleting a CRD deletes its objects and all that those own.
 {{- $foreign := include "kubetrust.foreignCrds" . | splitList " " }}
 {{- range include "kubetrust.allCrds" . | fromYamlArray }}
 {{- if not (has .metadata.name $foreign) }}
-{{- $_ := set .metadata "annotations" (dict "helm.sh/resource-policy" "keep" "argocd.argoproj.io/sync-options" "Delete=false,Prune=false") }}
+{{- $_ := set .metadata "annotations" (include "kubetrust.keep" $ | fromYaml) }}
 {{- $_ = set .metadata "labels" (include "kubetrust.labels" (list $ dict) | fromYaml) }}
 ---
 {{ toYaml . }}

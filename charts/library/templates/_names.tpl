@@ -30,6 +30,12 @@ labels:
   {{- include "kubetrust.labels" (list . dict) | nindent 2 }}
 {{- end }}
 
+{{/* The annotations of an object that stays at uninstall. */}}
+{{- define "kubetrust.keep" -}}
+helm.sh/resource-policy: keep
+argocd.argoproj.io/sync-options: Delete=false,Prune=false
+{{- end }}
+
 {{- define "kubetrust.image" -}}
 {{- with .Values.image -}}
 {{ .registry | trimSuffix "/" }}/{{ .name }}{{ if .digest }}@{{ .digest }}{{ else }}:{{ .tag | default $.Chart.AppVersion }}{{ end }}

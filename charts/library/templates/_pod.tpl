@@ -11,20 +11,30 @@ securityContext:
 {{- end }}
 {{- end }}
 
-{{/* Takes (list $ ARGS): the fields of the program's container, but for its mounts. */}}
+{{/*
+Takes (list $ ARGS): the fields of the program's container, but for its mounts. With "node" as a third item it
+is privileged, and learns its node's name.
+*/}}
 {{- define "kubetrust.container" -}}
-{{- $ := first . -}}
+{{- $ := first . }}
+{{- $onNode := eq (len .) 3 -}}
 name: {{ include "kubetrust.name" $ }}
 image: {{ include "kubetrust.image" $ | quote }}
 imagePullPolicy: {{ $.Values.image.pullPolicy }}
 args:
   {{- $logs := list (print "--log-level=" $.Values.logLevel) (print "--log-format=" $.Values.logFormat) }}
-  {{- concat $logs (last .) ($.Values.extraArgs | default list) | toYaml | nindent 2 }}
+  {{- concat $logs (index . 1) ($.Values.extraArgs | default list) | toYaml | nindent 2 }}
 env:
   - name: POD_NAMESPACE
     valueFrom:
       fieldRef:
         fieldPath: metadata.namespace
+  {{- if $onNode }}
+  - name: NODE_NAME
+    valueFrom:
+      fieldRef:
+        fieldPath: spec.nodeName
+  {{- end }}
   {{- with $.Values.extraEnv }}
   {{- toYaml . | nindent 2 }}
   {{- end }}
@@ -41,10 +51,14 @@ readinessProbe:
 resources:
   {{- toYaml $.Values.resources | nindent 2 }}
 securityContext:
-  allowPrivilegeEscalation: false
   readOnlyRootFilesystem: true
+  {{- if $onNode }}
+  privileged: true
+  {{- else }}
+  allowPrivilegeEscalation: false
   capabilities:
     drop: [ALL]
+  {{- end }}
 {{- end }}
 
 {{/* Spreads replicas over nodes where that is possible, unless the values say how. */}}

@@ -2,5 +2,7 @@
 //!
 //! Doc comments on fields become `kubectl explain` text, so they are written for users.
 
+pub mod certificates;
 pub mod duration;
 pub mod kubeca;
+pub mod podcert;

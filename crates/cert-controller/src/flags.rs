@@ -2,6 +2,7 @@
 
 use std::path::PathBuf;
 
+use anyhow::{Result, ensure};
 use clap::{Parser, Subcommand};
 use common::process::{self, LogFormat, object_name};
 use tracing::level_filters::LevelFilter;
@@ -57,13 +58,9 @@ pub(crate) struct Flags {
     #[arg(long, value_name = "NAME", default_value = "kube-ca-leader-election", value_parser = object_name)]
     pub(crate) leader_election_id: String,
 
-    /// Serve Certificates and ClusterIssuers
+    /// Serve Certificates and ClusterIssuers. Without that, only requests are signed
     #[arg(long, default_value = "true")]
     pub(crate) enable_operator: bool,
-
-    /// Accepted for kubeca's manifests: CertificateSigningRequests are not signed either way
-    #[arg(long)]
-    disable_csr_signer: bool,
 
     /// The same as --log-level debug
     #[arg(long)]
@@ -72,6 +69,12 @@ pub(crate) struct Flags {
     /// The same as --log-format json
     #[arg(long)]
     stackdriver: bool,
+
+    #[command(flatten)]
+    pub(crate) pod_signer: crate::signer::pod::Flags,
+
+    #[command(flatten)]
+    pub(crate) csr_signer: crate::signer::general::Flags,
 
     #[command(flatten)]
     process: process::Flags,
@@ -84,6 +87,20 @@ pub(crate) enum Command {
 }
 
 impl Flags {
+    /// Refuses combinations that are useless or unsafe.
+    pub(crate) fn check(&self) -> Result<()> {
+        ensure!(
+            self.enable_operator || self.csr_signer.is_on() || self.pod_signer.is_asked_for(),
+            "--enable-operator=false leaves nothing to run; give --csr-signers or --enable-pod-signer"
+        );
+        ensure!(
+            !(self.pod_signer.is_on() && self.csr_signer.signs_unapproved()),
+            "with --approve off or audit, any node could get any pod's identity through --csr-signers; use \
+             --approve=enforce, or --enable-pod-signer=false"
+        );
+        Ok(())
+    }
+
     /// The shared flags, with kubeca's spellings folded in.
     pub(crate) fn process(&self) -> process::Flags {
         let mut flags = self.process.clone();

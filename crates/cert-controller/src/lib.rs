@@ -2,6 +2,7 @@
 //!
 //! It watches Certificates, ClusterIssuers, Namespaces, Services, and the Secrets and ConfigMaps that
 //! carry its label. It writes those Secrets and ConfigMaps, the status of its two kinds, and events.
+//! Its [`signer`]s answer PodCertificateRequests and CertificateSigningRequests.
 //!
 //! What must stay true:
 //!
@@ -20,6 +21,8 @@ mod metrics;
 mod pattern;
 mod program;
 mod resource;
+mod rights;
+mod signer;
 #[cfg(test)]
 mod testing;
 

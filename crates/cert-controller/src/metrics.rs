@@ -23,6 +23,7 @@ type Labels<const N: usize> = [(&'static str, String); N];
 pub(crate) struct Metrics {
     issuances: Family<Labels<4>, Counter>,
     seconds: Family<Labels<2>, Histogram, fn() -> Histogram>,
+    answers: Family<[(&'static str, &'static str); 3], Counter>,
     cluster: Arc<Mutex<Weak<Cluster>>>,
 }
 
@@ -31,11 +32,17 @@ impl Metrics {
         let metrics = Self {
             issuances: Family::default(),
             seconds: Family::new_with_constructor(|| Histogram::new(exponential_buckets(0.005, 2.0, 12))),
+            answers: Family::default(),
             cluster: Arc::default(),
         };
         registry.register("kubeca_issuance", "Attempts to issue a certificate", metrics.issuances.clone());
         let help = "Time to sign a certificate and store it";
         registry.register("kubeca_issuance_duration_seconds", help, metrics.seconds.clone());
+        registry.register(
+            "kubetrust_signer_answers",
+            "Requests that a signer answered",
+            metrics.answers.clone(),
+        );
         registry.register_collector(Box::new(Gauges(metrics.cluster.clone())));
         metrics
     }
@@ -48,6 +55,10 @@ impl Metrics {
     pub(crate) fn count(&self, issuer: &str, profile: &str, trigger: &str, result: &str) {
         let labels = [("issuer", issuer), ("profile", profile), ("trigger", trigger), ("result", result)];
         self.issuances.get_or_create(&labels.map(|(label, value)| (label, value.to_owned()))).inc();
+    }
+
+    pub(crate) fn count_answer(&self, signer: &'static str, api: &'static str, reason: &'static str) {
+        self.answers.get_or_create(&[("signer", signer), ("api", api), ("reason", reason)]).inc();
     }
 
     pub(crate) fn time(&self, issuer: &str, profile: &str, took: Duration) {

@@ -4,16 +4,13 @@ use std::future::pending;
 use std::sync::Arc;
 use std::time::Duration;
 
-use anyhow::{Result, anyhow, ensure};
+use anyhow::{Result, anyhow};
 use api::kubeca::{Certificate, ClusterIssuer};
 use common::events::Recorder;
 use common::lease::Election;
-use common::preflight::{self, Missing, Right};
+use common::preflight::{self, Missing};
 use common::process::Process;
 use common::{Clock, Key, lock, workqueue};
-use k8s_openapi::api::coordination::v1::Lease;
-use k8s_openapi::api::core::v1::{ConfigMap, Namespace, Secret, Service};
-use k8s_openapi::api::events::v1::Event;
 use tokio::time::{sleep, timeout};
 use tracing::{info, warn};
 
@@ -22,14 +19,15 @@ use crate::cluster::{Cluster, Context};
 use crate::flags::Flags;
 use crate::issuer::default::{DefaultIssuer, Mode};
 use crate::metrics::Metrics;
-use crate::{PROGRAM, certificate, issuer};
+use crate::signer::{Term, general, pod};
+use crate::{PROGRAM, certificate, issuer, rights};
 
 /// With the release of the Lease, these stay within a pod's default 30 seconds of grace.
 const WORK_DRAIN: Duration = Duration::from_secs(15);
 const EVENT_DRAIN: Duration = Duration::from_secs(5);
 
 pub(crate) async fn run(flags: &Flags, clock: Clock) -> Result<()> {
-    ensure!(flags.enable_operator, "--enable-operator=false leaves nothing to run");
+    flags.check()?;
     let configured = ca::config::from_flags(flags.ca_cfg.as_deref(), flags.hsm_cfg.as_deref())?;
     let default_issuer = flags.default_issuer.as_deref().map(DefaultIssuer::load).transpose()?;
 
@@ -120,30 +118,12 @@ impl Program<'_> {
 
     async fn preflight(&self) -> Result<(), Missing> {
         let Process { client, namespace, .. } = &self.process;
-        preflight::crd::<Certificate>(client, PROGRAM).await?;
+        if self.flags.enable_operator {
+            preflight::crd::<Certificate>(client, PROGRAM).await?;
+        }
         preflight::crd::<ClusterIssuer>(client, PROGRAM).await?;
-        let mut rights = vec![
-            Right::to::<Certificate>(&["get", "list", "watch"]),
-            Right::to::<Certificate>(&["patch"]).on_status(),
-            Right::to::<ClusterIssuer>(&["get", "list", "watch"]),
-            Right::to::<ClusterIssuer>(&["patch"]).on_status(),
-            Right::to::<Secret>(&["get", "list", "watch", "create", "patch"]),
-            Right::to::<ConfigMap>(&["get", "list", "watch", "create", "patch", "delete"]),
-            Right::to::<Namespace>(&["list", "watch"]),
-            Right::to::<Service>(&["list", "watch"]),
-            Right::to::<Event>(&["create"]),
-        ];
-        if self.flags.enable_leader_election {
-            rights.push(Right::to::<Lease>(&["create"]).in_namespace(namespace));
-            rights.push(
-                Right::to::<Lease>(&["get", "update"])
-                    .in_namespace(namespace)
-                    .named(&self.flags.leader_election_id),
-            );
-        }
-        if let Some(issuer) = &self.default_issuer {
-            rights.push(Right::to::<ClusterIssuer>(&["create", "patch"]).named(issuer.key().name()));
-        }
+        let issuer = self.default_issuer.as_ref().map(DefaultIssuer::key);
+        let rights = rights::needed(self.flags, namespace, issuer.as_ref(), self.configured.is_none());
         preflight::rights(client, &rights).await
     }
 
@@ -180,7 +160,8 @@ impl Program<'_> {
         let (certificate_queue, certificate_worker) = queue(certificate::CONTROLLER_NAME);
         let (issuer_queue, issuer_worker) = queue(issuer::CONTROLLER_NAME);
         let cluster = Cluster::new(certificate_queue.clone(), issuer_queue);
-        let mut watches = cluster.follow(client);
+        let operator = self.flags.enable_operator;
+        let mut watches = cluster.follow(client, operator);
 
         let context = Arc::new(Context {
             client: client.clone(),
@@ -196,12 +177,24 @@ impl Program<'_> {
             issuer::Reconciler::new(context.clone()),
         );
         let concurrency = self.flags.max_concurrent_reconciles.into();
+        let operate = async move {
+            if operator {
+                tokio::join!(
+                    certificate_worker.run(concurrency, shutdown, |key| certificates.clone().reconcile(key)),
+                    issuer_worker.run(concurrency, shutdown, |key| issuers.clone().reconcile(key)),
+                );
+            }
+        };
+        let term =
+            Term { context: &context, process: &self.process, metrics: &self.queue_metrics, concurrency };
+        let Flags { pod_signer, csr_signer, .. } = self.flags;
         let work = async {
-            shutdown.run_until_cancelled(self.process.insist(|| context.cluster.synced())).await;
+            shutdown.run_until_cancelled(self.process.insist(|| context.cluster.synced(operator))).await;
             self.metrics.describe(&context.cluster);
             tokio::join!(
-                certificate_worker.run(concurrency, shutdown, |key| certificates.clone().reconcile(key)),
-                issuer_worker.run(concurrency, shutdown, |key| issuers.clone().reconcile(key)),
+                operate,
+                pod::run(&term, pod_signer),
+                general::run(&term, csr_signer, &pod_signer.pod_agent_user),
             )
         };
         let out_of_time = async {

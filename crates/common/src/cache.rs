@@ -4,6 +4,7 @@
 //! as a list arrives and then drops those that the list lacked.
 
 use std::collections::BTreeMap;
+use std::fmt::Debug;
 use std::pin::pin;
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
@@ -12,11 +13,12 @@ use futures::StreamExt;
 use kube::api::ObjectMeta;
 use kube::runtime::WatchStreamExt;
 use kube::runtime::watcher::{self, Event, watcher};
-use kube::{Client, Resource};
+use kube::{Api, Client, Resource};
+use serde::de::DeserializeOwned;
 use tokio::sync::watch;
 use tracing::warn;
 
-use crate::{Key, Kind, Object, lock};
+use crate::{Any, Collection, Key, Kind, Object, Selection, lock};
 
 /// A page is held whole while it is summarised, so its size sets the peak of memory.
 const PAGE_SIZE: u32 = 250;
@@ -94,9 +96,31 @@ impl<T> Cache<T> {
         labels: &str,
         summarise: impl Fn(Object<K>) -> T,
     ) {
-        let api = Object::<K>::api(client, "");
+        let selection = Selection { labels: labels.to_owned(), ..Selection::default() };
+        self.follow_api(Object::<K>::api(client, ""), &selection, summarise, || {}).await;
+    }
+
+    /// The same for a part of a [`Collection`].
+    pub async fn follow_in(
+        &self,
+        collection: &Collection,
+        selection: &Selection,
+        summarise: impl Fn(Object<Any>) -> T,
+    ) {
+        self.follow_api(collection.api(&selection.namespace), selection, summarise, || {}).await;
+    }
+
+    /// The same for a type of the caller's, which every stored object must fit. `on_gone` is called whenever
+    /// the server does not know the kind.
+    pub async fn follow_api<R: Resource + Clone + DeserializeOwned + Debug + Send + 'static>(
+        &self,
+        api: Api<R>,
+        selection: &Selection,
+        summarise: impl Fn(R) -> T,
+        on_gone: impl Fn(),
+    ) {
         let mut config = watcher::Config::default().page_size(PAGE_SIZE);
-        config.label_selector = (!labels.is_empty()).then(|| labels.to_owned());
+        (config.label_selector, config.field_selector) = selection.selectors();
         let url = api.resource_url();
         loop {
             let mut events = pin!(watcher(api.clone(), config.clone()).default_backoff());
@@ -111,6 +135,9 @@ impl<T> Cache<T> {
                     // Routine: the server has compacted its history, and a list follows.
                     Err(watcher::Error::WatchError(status)) if status.code == 410 => {}
                     Err(error) => {
+                        if is_not_found(&error) {
+                            on_gone();
+                        }
                         self.complain(format!("cannot watch {url}: {}", crate::error::cause(&error)))
                     }
                 }
@@ -119,7 +146,15 @@ impl<T> Cache<T> {
         }
     }
 
-    fn complain(&self, why: String) {
+    /// Empties it, as a list of nothing would.
+    pub(crate) fn clear(&self) {
+        let mut progress = lock(&self.progress);
+        progress.lists_begun += 1;
+        progress.lists_done += 1;
+        self.finish_list(progress.lists_begun);
+    }
+
+    pub(crate) fn complain(&self, why: String) {
         warn!("{why}");
         if *self.first_list.borrow() != Some(Ok(())) {
             self.first_list.send_replace(Some(Err(why)));
@@ -201,6 +236,17 @@ impl<T> Cache<T> {
     }
 }
 
+fn is_not_found(error: &watcher::Error) -> bool {
+    use watcher::Error::{InitialListFailed, WatchError, WatchFailed, WatchStartFailed};
+    match error {
+        WatchError(status)
+        | InitialListFailed(kube::Error::Api(status))
+        | WatchStartFailed(kube::Error::Api(status))
+        | WatchFailed(kube::Error::Api(status)) => status.code == 404,
+        _ => false,
+    }
+}
+
 /// Within one kind, the API server's versions are increasing integers. Any other text is never compared,
 /// which only costs the shortcuts.
 fn version(metadata: &ObjectMeta) -> Option<u64> {
@@ -208,62 +254,4 @@ fn version(metadata: &ObjectMeta) -> Option<u64> {
 }
 
 #[cfg(test)]
-mod tests {
-    use k8s_openapi::api::core::v1::ConfigMap;
-    use kube::ResourceExt;
-
-    use super::*;
-
-    /// Runs steps such as `apply a 5` and returns the changes reported, as `a 4>5`.
-    fn changes(script: &str) -> String {
-        let log = Arc::new(Mutex::new(Vec::new()));
-        let sink = log.clone();
-        let cache = Cache::new(move |key, old: Option<&String>, new| {
-            lock(&sink).push(format!("{key} {}>{}", old.map_or("", |it| it), new.map_or("", |it| it)));
-        });
-        let summarise = |map: ConfigMap| map.resource_version().unwrap();
-        let mut ticket = cache.ticket();
-        for step in script.split(", ") {
-            let words: Vec<_> = step.split(' ').map(str::to_owned).collect();
-            let mut map = ConfigMap::default();
-            (map.metadata.name, map.metadata.resource_version) =
-                (words.get(1).cloned(), words.get(2).cloned());
-            match words[0].as_str() {
-                "list" => cache.apply(Event::Init, summarise),
-                "item" => cache.apply(Event::InitApply(map), summarise),
-                "done" => cache.apply(Event::InitDone, summarise),
-                "apply" => cache.apply(Event::Apply(map), summarise),
-                "delete" => cache.apply(Event::Delete(map), summarise),
-                "send" => ticket = cache.ticket(),
-                "reply" => cache.write_through(ticket, map, summarise),
-                other => panic!("{other}"),
-            }
-        }
-        lock(&log).join(", ")
-    }
-
-    #[test]
-    fn a_relist_reports_only_what_differs() {
-        let script = "list, item a 1, item b 2, item c 3, done, list, item a 1, item b 4, done";
-        assert_eq!(changes(script), "a >1, b >2, c >3, b 2>4, c 3>");
-        assert_eq!(changes("list, item a 9, done, list, item a 2, done, apply a 3"), "a >9, a 9>2, a 2>3");
-    }
-
-    #[test]
-    fn a_lagging_watch_does_not_undo_our_write() {
-        let script = "list, item a 1, done, send, reply a 5, apply a 2, delete a 3, apply a 5, delete a 6";
-        assert_eq!(changes(script), "a >1, a 1>5, a 5>");
-    }
-
-    #[test]
-    fn a_late_reply_does_not_revive_a_deleted_object() {
-        assert_eq!(changes("list, done, send, apply a 5, delete a 6, reply a 5"), "a >5, a 5>");
-        assert_eq!(changes("list, done, send, list, done, reply a 5"), "");
-        assert_eq!(changes("list, done, send, list, reply a 5, done"), "a >5, a 5>");
-    }
-
-    #[test]
-    fn opaque_versions_follow_the_watch_alone() {
-        assert_eq!(changes("list, item a x, done, send, reply a z, apply a y"), "a >x, a x>y");
-    }
-}
+mod tests;

@@ -25,6 +25,11 @@ impl ApiError {
     pub fn is_not_found(&self) -> bool {
         self.code == Some(404)
     }
+
+    /// Whether the API server understood the request, and its rules or admission refused it.
+    pub fn is_refusal(&self) -> bool {
+        matches!(self.code, Some(403 | 422))
+    }
 }
 
 /// Says what a request was for.

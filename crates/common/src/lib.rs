@@ -5,6 +5,7 @@
 
 mod cache;
 mod clock;
+mod collection;
 pub mod conditions;
 mod error;
 pub mod events;
@@ -13,6 +14,7 @@ mod key;
 pub mod lease;
 pub mod metadata;
 mod object;
+mod optional;
 pub mod preflight;
 pub mod process;
 pub mod secret;
@@ -22,10 +24,12 @@ use std::sync::{Mutex, MutexGuard, PoisonError};
 
 pub use cache::{Cache, Ticket};
 pub use clock::Clock;
+pub use collection::{Collection, Selection};
 pub use error::{ApiError, Attempt};
 pub use index::Index;
 pub use key::Key;
-pub use object::{Kind, Object};
+pub use object::{Any, Kind, Object, read_metadata};
+pub use optional::OptionalApi;
 
 /// Locks through poison, so that a panic over one object does not spread to all the others.
 pub fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
@@ -33,7 +37,7 @@ pub fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
 }
 
 /// Cuts `text` to at most `limit` bytes, marking the cut.
-fn shorten(mut text: String, limit: usize) -> String {
+pub fn shorten(mut text: String, limit: usize) -> String {
     if text.len() > limit {
         text.truncate(text.floor_char_boundary(limit.saturating_sub('…'.len_utf8())));
         text.push('…');

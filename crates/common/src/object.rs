@@ -9,7 +9,7 @@ use std::fmt;
 use std::marker::PhantomData;
 
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::{OwnerReference, Time};
-use kube::api::{ObjectMeta, Patch, PatchParams, PostParams};
+use kube::api::{ApiResource, ObjectMeta, Patch, PatchParams, PostParams};
 use kube::core::{DynamicResourceScope, Request};
 use kube::{Api, Client, Resource};
 use serde::{Deserialize, Deserializer};
@@ -21,8 +21,8 @@ use crate::{ApiError, Attempt, Key};
 #[derive(Clone, Default, Deserialize)]
 #[serde(default, bound = "K: Default")]
 pub struct Object<K> {
-    /// Without `managedFields`, `finalizers` and the time of creation.
-    #[serde(deserialize_with = "metadata")]
+    /// Without `managedFields` and `finalizers`.
+    #[serde(deserialize_with = "read_metadata")]
     pub metadata: ObjectMeta,
     /// The spec.
     pub spec: Value,
@@ -39,7 +39,8 @@ pub struct Object<K> {
     kind: PhantomData<K>,
 }
 
-fn metadata<'de, D: Deserializer<'de>>(input: D) -> Result<ObjectMeta, D::Error> {
+/// Reads the metadata that the API server vouches for, for `#[serde(deserialize_with)]`.
+pub fn read_metadata<'de, D: Deserializer<'de>>(input: D) -> Result<ObjectMeta, D::Error> {
     #[derive(Deserialize)]
     #[serde(rename_all = "camelCase")]
     struct Vouched {
@@ -48,6 +49,7 @@ fn metadata<'de, D: Deserializer<'de>>(input: D) -> Result<ObjectMeta, D::Error>
         uid: Option<String>,
         resource_version: Option<String>,
         generation: Option<i64>,
+        creation_timestamp: Option<String>,
         deletion_timestamp: Option<String>,
         labels: Option<BTreeMap<String, String>>,
         annotations: Option<BTreeMap<String, String>>,
@@ -60,6 +62,7 @@ fn metadata<'de, D: Deserializer<'de>>(input: D) -> Result<ObjectMeta, D::Error>
         uid: read.uid,
         resource_version: read.resource_version,
         generation: read.generation,
+        creation_timestamp: read.creation_timestamp.and_then(|text| text.parse().ok()).map(Time),
         // A grace period can push it out of range.
         deletion_timestamp: read
             .deletion_timestamp
@@ -146,6 +149,39 @@ impl<K: Kind> Resource for Object<K> {
 
     fn metadata_api() -> bool {
         K::metadata_api()
+    }
+
+    fn meta(&self) -> &ObjectMeta {
+        &self.metadata
+    }
+
+    fn meta_mut(&mut self) -> &mut ObjectMeta {
+        &mut self.metadata
+    }
+}
+
+/// Stands for a kind that is chosen at run time, by a [`Collection`](crate::Collection).
+#[derive(Clone, Default)]
+pub struct Any;
+
+impl Resource for Object<Any> {
+    type DynamicType = ApiResource;
+    type Scope = DynamicResourceScope;
+
+    fn kind(resource: &ApiResource) -> Cow<'_, str> {
+        resource.kind.as_str().into()
+    }
+
+    fn group(resource: &ApiResource) -> Cow<'_, str> {
+        resource.group.as_str().into()
+    }
+
+    fn version(resource: &ApiResource) -> Cow<'_, str> {
+        resource.version.as_str().into()
+    }
+
+    fn plural(resource: &ApiResource) -> Cow<'_, str> {
+        resource.plural.as_str().into()
     }
 
     fn meta(&self) -> &ObjectMeta {

@@ -7,7 +7,7 @@ use k8s_openapi::api::authorization::v1::{
 use kube::api::PostParams;
 use kube::{Api, Client, Resource};
 
-use crate::{ApiError, Attempt};
+use crate::{ApiError, Attempt, Collection};
 
 /// Why a program cannot start work yet.
 #[derive(Debug, thiserror::Error)]
@@ -37,13 +37,23 @@ pub struct Right {
 impl Right {
     /// The right to use `verbs` on every `K` in the cluster.
     pub fn to<K: Resource<DynamicType = ()>>(verbs: &'static [&'static str]) -> Self {
-        let (group, resource) = (Some(K::group(&()).into_owned()), Some(K::plural(&()).into_owned()));
+        Self::to_resource(&K::group(&()), &K::plural(&()), verbs)
+    }
+
+    /// The same for a resource that has no type here.
+    pub fn to_resource(group: &str, resource: &str, verbs: &'static [&'static str]) -> Self {
+        let (group, resource) = (Some(group.to_owned()), Some(resource.to_owned()));
         Self { target: ResourceAttributes { group, resource, ..ResourceAttributes::default() }, verbs }
     }
 
     /// The same on the status subresource.
-    pub fn on_status(mut self) -> Self {
-        self.target.subresource = Some("status".to_owned());
+    pub fn on_status(self) -> Self {
+        self.on("status")
+    }
+
+    /// The same on a subresource.
+    pub fn on(mut self, subresource: &str) -> Self {
+        self.target.subresource = Some(subresource.to_owned());
         self
     }
 
@@ -98,12 +108,10 @@ pub async fn crd<K: Resource<DynamicType = ()>>(
     client: &Client,
     program: &'static str,
 ) -> Result<(), Missing> {
-    let (version, plural) = (K::api_version(&()), K::plural(&()));
-    match client.list_api_group_resources(&version).await.attempt("discover", &version) {
-        Ok(served) if served.resources.iter().any(|resource| resource.name == plural) => Ok(()),
-        Err(error) if !error.is_not_found() => Err(error.into()),
-        _ => Err(Missing::Crd { name: format!("{plural}.{}", K::group(&())), program }),
+    if Collection::of::<K>(client).is_served().await? {
+        return Ok(());
     }
+    Err(Missing::Crd { name: format!("{}.{}", K::plural(&()), K::group(&())), program })
 }
 
 /// Checks that the client's account has all of `rights`.

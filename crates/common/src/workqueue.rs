@@ -1,8 +1,11 @@
 //! Runs a reconciler over keys: never twice at once for one key, with bounded concurrency, a deadline,
 //! backoff for each key and wake-ups by the wall clock. kube's scheduler merges and delays the requests.
 
+mod workshop;
+
 use std::collections::{HashMap, HashSet};
 use std::fmt::Display;
+use std::hash::Hash;
 use std::panic::AssertUnwindSafe;
 use std::pin::pin;
 use std::time::Duration;
@@ -20,10 +23,10 @@ use tokio::time::{Instant, sleep, timeout};
 use tokio_util::sync::CancellationToken;
 use tracing::warn;
 
+pub use self::workshop::{Job, Workshop};
 use crate::{Clock, Key};
 
-const FIRST_BACKOFF: Duration = Duration::from_millis(250);
-const LONGEST_BACKOFF: Duration = Duration::from_secs(300);
+const BACKOFF: Backoff = Backoff { first: Duration::from_millis(250), longest: Duration::from_secs(300) };
 /// Several requests that each use up their own timeout.
 const DEADLINE: Duration = Duration::from_secs(120);
 /// Timers stand still while a host sleeps, so the wall clock is consulted at least this often.
@@ -40,51 +43,67 @@ pub enum Next {
     At(Timestamp),
 }
 
+/// What a queue can hold: the name of a thing to reconcile.
+pub trait Item: Clone + Eq + Hash + Display + Send + Unpin + 'static {}
+impl<K: Clone + Eq + Hash + Display + Send + Unpin + 'static> Item for K {}
+
 /// The waking end of a queue.
 #[derive(Clone)]
-pub struct Queue(mpsc::UnboundedSender<ScheduleRequest<Key>>);
+pub struct Queue<K = Key>(mpsc::UnboundedSender<ScheduleRequest<K>>);
 
-impl Queue {
+impl<K> Queue<K> {
     /// Has `key` reconciled as soon as possible, and again if a pass over it is under way.
-    pub fn wake(&self, key: Key) {
+    pub fn wake(&self, key: K) {
         self.wake_after(key, Duration::ZERO);
     }
 
-    fn wake_after(&self, key: Key, delay: Duration) {
+    fn wake_after(&self, key: K, delay: Duration) {
         // Nobody listens once the worker has stopped.
         let _ = self.0.send(ScheduleRequest { message: key, run_at: Instant::now() + delay });
     }
 }
 
 /// The working end of a queue.
-pub struct Worker {
+pub struct Worker<K = Key> {
     name: &'static str,
-    queue: Queue,
-    requests: mpsc::UnboundedReceiver<ScheduleRequest<Key>>,
+    queue: Queue<K>,
+    requests: mpsc::UnboundedReceiver<ScheduleRequest<K>>,
+    backoff: Backoff,
     clock: Clock,
     metrics: Metrics,
 }
 
 /// Makes a queue. `name` stands for it in logs and metrics.
 pub fn new(name: &'static str, clock: Clock, metrics: Metrics) -> (Queue, Worker) {
-    let (sender, requests) = mpsc::unbounded_channel();
-    let queue = Queue(sender);
-    (queue.clone(), Worker { name, queue, requests, clock, metrics })
+    of(name, clock, metrics)
 }
 
-impl Worker {
+/// The same for other items than the keys of objects.
+pub fn of<K: Item>(name: &'static str, clock: Clock, metrics: Metrics) -> (Queue<K>, Worker<K>) {
+    let (sender, requests) = mpsc::unbounded_channel();
+    let queue = Queue(sender);
+    (queue.clone(), Worker { name, queue, requests, backoff: BACKOFF, clock, metrics })
+}
+
+impl<K: Item> Worker<K> {
+    /// Sets the delay after a first failure, which doubles with each further one up to `longest`.
+    #[must_use]
+    pub fn with_backoff(self, first: Duration, longest: Duration) -> Self {
+        Self { backoff: Backoff { first, longest }, ..self }
+    }
+
     /// Reconciles until `stop`, then waits for the passes under way. Dropping it aborts them.
-    pub async fn run<F, E>(self, concurrency: usize, stop: &CancellationToken, reconcile: impl Fn(Key) -> F)
+    pub async fn run<F, E>(self, concurrency: usize, stop: &CancellationToken, reconcile: impl Fn(K) -> F)
     where
         F: Future<Output = Result<Next, E>> + Send + 'static,
         E: Display + 'static,
     {
-        let Self { name, queue, mut requests, clock, metrics } = self;
+        let Self { name, queue, mut requests, backoff, clock, metrics } = self;
         let mut due = pin!(scheduler(stream::poll_fn(move |context| requests.poll_recv(context))));
         let mut passes = JoinSet::new();
         let mut running = HashSet::new();
-        let mut failures = HashMap::<Key, u32>::new();
-        let mut alarms = Alarms::default();
+        let mut failures = HashMap::<K, u32>::new();
+        let mut alarms = Alarms { times: HashMap::new(), earliest: None };
         loop {
             let now = clock.now();
             alarms.take_due(now).into_iter().for_each(|key| queue.wake(key));
@@ -102,7 +121,7 @@ impl Worker {
                         Ok(Next::After(delay)) => queue.wake_after(key, delay),
                         Ok(Next::At(time)) => alarms.set(key, time),
                         Err(error) => {
-                            let delay = backoff(failed);
+                            let delay = backoff.after(failed);
                             warn!(controller = name, object = %key, retry_in = ?delay, "{error}");
                             failures.insert(key.clone(), failed.saturating_add(1));
                             queue.wake_after(key, delay);
@@ -120,10 +139,10 @@ impl Worker {
     }
 }
 
-async fn pass<E: Display>(
-    key: Key,
+async fn pass<K, E: Display>(
+    key: K,
     work: impl Future<Output = Result<Next, E>>,
-) -> (Key, Result<Next, String>, Duration) {
+) -> (K, Result<Next, String>, Duration) {
     let start = Instant::now();
     let outcome = match timeout(DEADLINE, AssertUnwindSafe(work).catch_unwind()).await {
         Ok(Ok(outcome)) => outcome.map_err(|error| error.to_string()),
@@ -133,29 +152,35 @@ async fn pass<E: Display>(
     (key, outcome, start.elapsed())
 }
 
-fn backoff(earlier_failures: u32) -> Duration {
-    FIRST_BACKOFF.saturating_mul(2u32.saturating_pow(earlier_failures)).min(LONGEST_BACKOFF)
+struct Backoff {
+    first: Duration,
+    longest: Duration,
+}
+
+impl Backoff {
+    fn after(&self, earlier_failures: u32) -> Duration {
+        self.first.saturating_mul(2u32.saturating_pow(earlier_failures)).min(self.longest)
+    }
 }
 
 /// At most one wall-clock wake-up for each key.
-#[derive(Default)]
-struct Alarms {
-    times: HashMap<Key, Timestamp>,
+struct Alarms<K> {
+    times: HashMap<K, Timestamp>,
     /// No alarm is earlier than this.
     earliest: Option<Timestamp>,
 }
 
-impl Alarms {
-    fn set(&mut self, key: Key, time: Timestamp) {
+impl<K: Item> Alarms<K> {
+    fn set(&mut self, key: K, time: Timestamp) {
         self.earliest = Some(self.earliest.map_or(time, |earliest| earliest.min(time)));
         self.times.insert(key, time);
     }
 
-    fn clear(&mut self, key: &Key) {
+    fn clear(&mut self, key: &K) {
         self.times.remove(key);
     }
 
-    fn take_due(&mut self, now: Timestamp) -> Vec<Key> {
+    fn take_due(&mut self, now: Timestamp) -> Vec<K> {
         if self.earliest.is_none_or(|earliest| earliest > now) {
             return Vec::new();
         }

@@ -40,9 +40,9 @@ impl Chain {
         intermediates: &[Certificate],
         roots: &[Certificate],
     ) -> Result<Self, Error> {
-        let key_kind = signer.public_key().kind().ok_or(Error::UnsupportedKey)?;
+        let key_kind = signer.public_key().ca_kind()?;
         let key = PKey::public_key_from_der(&signer.public_key().0)?;
-        let key_id = signer.key_id().iter().map(|byte| format!("{byte:02x}")).collect();
+        let key_id = crate::hex(&signer.key_id());
         let mut path = Vec::new();
         let mut current = signer;
         let root_pem = loop {
@@ -81,6 +81,11 @@ impl Chain {
     /// What follows a leaf in a handshake: the signer and any further intermediates.
     pub fn pem(&self) -> &str {
         &self.pem
+    }
+
+    /// The same, but empty if the root signs directly.
+    pub fn intermediates_pem(&self) -> &str {
+        if self.path.len() > 1 { &self.pem } else { "" }
     }
 
     /// What clients trust.

@@ -24,6 +24,9 @@ pub enum Error {
     /// The DER is not a certificate.
     #[error("a certificate is damaged: {0}")]
     DamagedCertificate(String),
+    /// A PKCS#10 request that is damaged, forged, or asks for something that cannot be read.
+    #[error("the certificate request {0}")]
+    BadRequest(String),
     /// A certificate in the chain may not do what its place requires.
     #[error("certificate \"{subject}\" {problem}")]
     BadChain {

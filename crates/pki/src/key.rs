@@ -10,7 +10,9 @@ use openssl::nid::Nid;
 use openssl::pkey::{Id, PKey, Private};
 use openssl::pkey_ctx::PkeyCtx;
 use openssl::rsa::{Padding, Rsa};
+use x509_parser::oid_registry::OID_SIG_ED25519;
 use x509_parser::prelude::{FromDer, SubjectPublicKeyInfo};
+use zeroize::Zeroizing;
 
 use crate::{Error, pem};
 
@@ -28,6 +30,8 @@ pub enum KeyKind {
     P521,
     /// RSA with a modulus of this many bits.
     Rsa(u32),
+    /// Ed25519. It signs whole messages and never a digest, so no CA has such a key.
+    Ed25519,
 }
 
 impl KeyKind {
@@ -36,7 +40,7 @@ impl KeyKind {
         match self {
             Self::P256 | Self::Rsa(..3072) => Hash::Sha256,
             Self::P384 | Self::Rsa(3072..4096) => Hash::Sha384,
-            Self::P521 | Self::Rsa(4096..) => Hash::Sha512,
+            Self::P521 | Self::Rsa(4096..) | Self::Ed25519 => Hash::Sha512,
         }
     }
 
@@ -91,9 +95,28 @@ impl Digest {
 pub struct PublicKey(pub(crate) Vec<u8>);
 
 impl PublicKey {
+    /// Takes the DER of a SubjectPublicKeyInfo, of a key that we make or sign.
+    pub fn from_der(der: &[u8]) -> Option<Self> {
+        let is_whole = SubjectPublicKeyInfo::from_der(der).is_ok_and(|(rest, _)| rest.is_empty());
+        Some(Self(der.to_vec())).filter(|key| is_whole && key.kind().is_some())
+    }
+
+    /// The DER of its SubjectPublicKeyInfo.
+    pub fn der(&self) -> &[u8] {
+        &self.0
+    }
+
+    /// Its kind, if a CA can sign with it.
+    pub(crate) fn ca_kind(&self) -> Result<KeyKind, Error> {
+        self.kind().filter(|kind| *kind != KeyKind::Ed25519).ok_or(Error::UnsupportedKey)
+    }
+
     /// `None` for a key that we neither make nor sign with.
     pub fn kind(&self) -> Option<KeyKind> {
         let (_, info) = SubjectPublicKeyInfo::from_der(&self.0).ok()?;
+        if info.algorithm.algorithm == OID_SIG_ED25519 {
+            return (info.subject_public_key.data.len() == 32).then_some(KeyKind::Ed25519);
+        }
         match info.parsed().ok()? {
             x509_parser::public_key::PublicKey::RSA(rsa) => {
                 let modulus = openssl::bn::BigNum::from_slice(rsa.modulus).ok()?;
@@ -134,9 +157,10 @@ impl PublicKey {
 enum Material {
     Ec(EcKey<Private>),
     Rsa(Rsa<Private>),
+    Ed25519(PKey<Private>),
 }
 
-/// An ECDSA or RSA private key.
+/// An ECDSA, RSA or Ed25519 private key.
 #[derive(Clone)]
 pub struct PrivateKey {
     material: Material,
@@ -159,10 +183,11 @@ impl PrivateKey {
             KeyKind::P521 => on(Nid::SECP521R1)?,
             KeyKind::Rsa(bits) if RSA_BITS.contains(&bits) => Material::Rsa(Rsa::generate(bits)?),
             KeyKind::Rsa(_) => return Err(Error::UnsupportedKey),
+            KeyKind::Ed25519 => Material::Ed25519(PKey::generate_ed25519()?),
         })
     }
 
-    /// Reads the one PKCS#1, SEC1 or PKCS#8 key in `text`, passing over other blocks.
+    /// Reads the one ECDSA or RSA key in `text`, as PKCS#1, SEC1 or PKCS#8, passing over other blocks.
     pub fn from_pem(text: &[u8]) -> Result<Self, Error> {
         let blocks = pem::decode(text)?;
         let mut keys = blocks.iter().filter(|block| block.tag().ends_with("PRIVATE KEY"));
@@ -197,6 +222,7 @@ impl PrivateKey {
         let public = match &material {
             Material::Ec(key) => key.public_key_to_der()?,
             Material::Rsa(key) => key.public_key_to_der()?,
+            Material::Ed25519(key) => key.public_key_to_der()?,
         };
         Ok(Self { material, public: PublicKey(public) })
     }
@@ -207,14 +233,30 @@ impl PrivateKey {
         match &self.material {
             Material::Ec(key) => derives_its_point(key).unwrap_or(false),
             Material::Rsa(key) => key.p().zip(key.q()).is_some_and(|(p, q)| p * q == *key.n()),
+            Material::Ed25519(_) => true,
         }
     }
 
-    /// SEC1 for ECDSA, PKCS#1 for RSA.
+    /// SEC1 for ECDSA, PKCS#1 for RSA, PKCS#8 for Ed25519.
     pub fn to_pem(&self) -> Result<String, Error> {
         Ok(match &self.material {
             Material::Ec(key) => pem::encode("EC PRIVATE KEY", &key.private_key_to_der()?),
             Material::Rsa(key) => pem::encode("RSA PRIVATE KEY", &key.private_key_to_der()?),
+            Material::Ed25519(key) => pem::encode("PRIVATE KEY", &key.private_key_to_pkcs8()?),
+        })
+    }
+
+    /// PKCS#8 PEM, which is wiped when it is dropped.
+    pub fn to_pkcs8_pem(&self) -> Result<Zeroizing<Vec<u8>>, Error> {
+        Ok(self.general()?.private_key_to_pem_pkcs8()?.into())
+    }
+
+    /// In the form that OpenSSL takes for any algorithm.
+    pub(crate) fn general(&self) -> Result<PKey<Private>, Error> {
+        Ok(match &self.material {
+            Material::Ec(key) => PKey::from_ec_key(key.clone())?,
+            Material::Rsa(key) => PKey::from_rsa(key.clone())?,
+            Material::Ed25519(key) => key.clone(),
         })
     }
 
@@ -237,6 +279,7 @@ impl PrivateKey {
                 context.sign_to_vec(&digest.bytes, &mut signature)?;
                 Ok(signature)
             }
+            Material::Ed25519(_) => Err(Error::UnsupportedKey),
         }
     }
 }

@@ -10,6 +10,7 @@ mod error;
 mod key;
 mod names;
 mod pem;
+mod request;
 mod template;
 mod usages;
 
@@ -18,6 +19,7 @@ pub use chain::Chain;
 pub use error::Error;
 pub use key::{Digest, KeyKind, PrivateKey, PublicKey};
 pub use names::{Name, NameError, Names};
+pub use request::{Copied, Extension, SigningRequest, Subject};
 pub use template::{Links, Role, Template, Unsigned};
 pub use usages::Usages;
 
@@ -26,6 +28,11 @@ pub fn sha256(bytes: &[u8]) -> [u8; 32] {
     let mut hasher = openssl::sha::Sha256::new();
     hasher.update(bytes);
     hasher.finish()
+}
+
+/// `bytes` in lower-case hex.
+pub fn hex(bytes: &[u8]) -> String {
+    bytes.iter().map(|byte| format!("{byte:02x}")).collect()
 }
 
 #[cfg(test)]

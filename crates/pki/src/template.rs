@@ -7,7 +7,9 @@ use yasna::models::{ObjectIdentifier, TaggedDerValue};
 use yasna::tags::{TAG_GENERALIZEDTIME, TAG_UTCTIME};
 use yasna::{DERWriter, DERWriterSeq, Tag};
 
-use crate::{Certificate, Chain, Digest, Error, KeyKind, Name, Names, PrivateKey, PublicKey, Usages};
+use crate::{
+    Certificate, Chain, Copied, Digest, Error, Extension, KeyKind, Name, Names, PrivateKey, PublicKey, Usages,
+};
 
 const COMMON_NAME: &[u64] = &[2, 5, 4, 3];
 const SUBJECT_KEY_ID: &[u64] = &[2, 5, 29, 14];
@@ -20,6 +22,7 @@ const EXTENDED_KEY_USAGE: &[u64] = &[2, 5, 29, 37];
 const AUTHORITY_INFO_ACCESS: &[u64] = &[1, 3, 6, 1, 5, 5, 7, 1, 1];
 const OCSP: &[u64] = &[1, 3, 6, 1, 5, 5, 7, 48, 1];
 const CA_ISSUERS: &[u64] = &[1, 3, 6, 1, 5, 5, 7, 48, 2];
+const EMPTY_NAME: [u8; 2] = [0x30, 0];
 
 /// Whether a certificate may sign others.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -88,14 +91,25 @@ impl Unsigned<'_> {
 impl Template {
     /// Prepares a certificate for `key` under the CA at the head of `chain`, with a random serial number.
     pub fn prepare<'a>(&self, key: &PublicKey, chain: &'a Chain) -> Result<Unsigned<'a>, Error> {
+        self.prepare_with(key, chain, &Copied::default())
+    }
+
+    /// The same, with parts of a request in it.
+    pub fn prepare_with<'a>(
+        &self,
+        key: &PublicKey,
+        chain: &'a Chain,
+        copied: &Copied,
+    ) -> Result<Unsigned<'a>, Error> {
         let ca = chain.signer();
-        Ok(Unsigned { body: self.body(key, &ca.subject, &ca.key_id(), chain.key_kind)?, chain })
+        Ok(Unsigned { body: self.body(key, copied, &ca.subject, &ca.key_id(), chain.key_kind)?, chain })
     }
 
     /// Makes a root.
     pub fn self_sign(&self, key: &PrivateKey) -> Result<Certificate, Error> {
-        let kind = key.public().kind().ok_or(Error::UnsupportedKey)?;
-        let body = self.body(key.public(), &self.subject(), &key.public().identifier(), kind)?;
+        let kind = key.public().ca_kind()?;
+        let body =
+            self.body(key.public(), &Copied::default(), &self.subject(), &key.public().identifier(), kind)?;
         assemble(&body, kind, &key.sign(&Digest::of(kind.hash(), &body))?)
     }
 
@@ -116,6 +130,7 @@ impl Template {
     fn body(
         &self,
         key: &PublicKey,
+        copied: &Copied,
         issuer: &[u8],
         issuer_id: &[u8],
         signer: KeyKind,
@@ -124,6 +139,7 @@ impl Template {
         let mut serial = [0; 20];
         openssl::rand::rand_bytes(&mut serial)?;
         serial[0] &= 0x7f;
+        let subject = copied.subject.as_ref().map_or_else(|| self.subject(), |subject| subject.der.clone());
         Ok(yasna::construct_der(|der| {
             der.write_sequence(|der| {
                 der.next().write_tagged(Tag::context(0), |version| version.write_u8(2));
@@ -134,13 +150,16 @@ impl Template {
                     write_time(der.next(), self.not_before);
                     write_time(der.next(), self.not_after);
                 });
-                der.next().write_der(&self.subject());
+                der.next().write_der(&subject);
                 der.next().write_der(&key.0);
                 der.next().write_tagged(Tag::context(3), |der| {
                     der.write_sequence(|der| {
                         self.write_usages(der);
-                        self.write_identity(der, key, issuer_id);
+                        self.write_identity(der, key, issuer_id, subject == EMPTY_NAME);
                         self.links.write(der);
+                        for Extension { oid, critical, value } in &copied.extensions {
+                            write_extension(der, oid, *critical, |der| der.write_der(value));
+                        }
                     });
                 });
             });
@@ -172,7 +191,13 @@ impl Template {
         });
     }
 
-    fn write_identity(&self, extensions: &mut DERWriterSeq<'_>, key: &PublicKey, issuer_id: &[u8]) {
+    fn write_identity(
+        &self,
+        extensions: &mut DERWriterSeq<'_>,
+        key: &PublicKey,
+        issuer_id: &[u8],
+        no_subject: bool,
+    ) {
         write_extension(extensions, SUBJECT_KEY_ID, false, |der| der.write_bytes(&key.identifier()));
         write_extension(extensions, AUTHORITY_KEY_ID, false, |der| {
             der.write_sequence(|der| write_implicit(der.next(), 0, issuer_id));
@@ -180,7 +205,7 @@ impl Template {
         let names = self.names.as_slice();
         if !names.is_empty() {
             // With an empty subject the names are the whole identity, and must be critical (4.2.1.6).
-            write_extension(extensions, SUBJECT_ALT_NAME, self.common_name.is_none(), |der| {
+            write_extension(extensions, SUBJECT_ALT_NAME, no_subject, |der| {
                 der.write_sequence(|der| names.iter().for_each(|name| write_name(der.next(), name)));
             });
         }

@@ -1,11 +1,13 @@
 //! Key usages and extended key usages, under the names that Kubernetes gives them in a CSR.
 
+use crate::KeyKind;
+
 /// Names and their bit numbers in the keyUsage extension (RFC 5280, 4.2.1.3).
 const KEY_USAGES: [(&str, u8); 10] = [
     ("signing", 0),
     ("digital signature", 0),
     ("content commitment", 1),
-    ("key encipherment", 2),
+    ("key encipherment", KEY_ENCIPHERMENT),
     ("data encipherment", 3),
     ("key agreement", 4),
     ("cert sign", CERT_SIGN),
@@ -13,6 +15,7 @@ const KEY_USAGES: [(&str, u8); 10] = [
     ("encipher only", 7),
     ("decipher only", 8),
 ];
+const KEY_ENCIPHERMENT: u8 = 2;
 const CERT_SIGN: u8 = 5;
 const CRL_SIGN: u8 = 6;
 
@@ -61,6 +64,17 @@ impl Usages {
     /// Whether the key may sign certificates.
     pub fn signs_certificates(self) -> bool {
         self.key & 1 << CERT_SIGN != 0
+    }
+
+    /// Whether a TLS server may present it.
+    pub fn authenticates_servers(self) -> bool {
+        let server = Self::parse(["any", "server auth"]).unwrap_or_default();
+        self.purposes & server.purposes != 0
+    }
+
+    /// The same purposes, with only the key usages that TLS needs of a key of this kind.
+    pub fn for_tls(self, kind: KeyKind) -> Self {
+        Self { key: 1 | u16::from(matches!(kind, KeyKind::Rsa(_))) << KEY_ENCIPHERMENT, ..self }
     }
 
     pub(crate) fn add_purpose(&mut self, oid: &[u64]) {

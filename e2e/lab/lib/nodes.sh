@@ -95,7 +95,7 @@ END
     ctr -n k8s.io images import "$DIR/state/busybox.tar"
     wait_for kube-apiserver kubectl get --raw /readyz
     # shellcheck disable=SC2086 # The extra flags are split on purpose.
-    daemon "$name-kubelet" kubelet --config /run/kubelet.yaml --kubeconfig "$DIR/pki/$name.kubeconfig" \
+    daemon "$name-kubelet" restartable "$name" kubelet --config /run/kubelet.yaml --kubeconfig "$DIR/pki/$name.kubeconfig" \
         --node-ip "10.200.0.$n" --feature-gates "$GATES" ${CLUSTER_KUBELET_ARGS:-}
     wait_for "$name" kubectl wait --for condition=Ready --timeout 5s "node/$name"
     daemon "$name-kube-proxy" kube-proxy --config /run/kube-proxy.yaml

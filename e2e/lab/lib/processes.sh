@@ -40,3 +40,19 @@ become_init() {
     mount -t proc proc /proc
 }
 idle() { while :; do sleep infinity & wait $! || true; done; }
+
+# restartable NAME CMD...: run CMD until it ends by itself. Each line in state/NAME.restart kills and restarts it.
+restartable() {
+    local requests=$DIR/state/$1.restart pid reader
+    shift
+    mkfifo "$requests"
+    while :; do
+        "$@" &
+        pid=$!
+        read -r _ <"$requests" &
+        reader=$!
+        wait -n "$pid" "$reader" || true
+        kill -KILL "$pid" || return 0
+        wait "$pid" || true
+    done
+}

@@ -1,63 +1,84 @@
-//! Both ends of a mutual-TLS connection, run in pods by the node tests.
+//! Both ends of a mutual-TLS connection, run in pods by the node tests and the demo.
 //!
-//! It reads its files anew for each connection: the Secret at `/tls`, and the bundle ConfigMap at `/trust`.
+//! It reads its files anew for each connection: a pod's own volume at `/run/id` or, without one, the Secret at
+//! `/tls` and the bundle ConfigMap at `/trust`.
 
 use std::fs;
 use std::io::{Read, Write};
 use std::net::{TcpListener, TcpStream};
+use std::os::unix::fs::MetadataExt;
+use std::path::Path;
 use std::time::Duration;
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
 use clap::Parser;
-use e2e::tls::Identity;
+use e2e::tls::{self, Identity};
 use openssl::ssl::{SslAcceptor, SslConnector, SslMethod, SslStream};
+use serde_json::{Value, json};
 
 const PORT: u16 = 8443;
 const TIMEOUT: Duration = Duration::from_secs(10);
+const VOLUME: &str = "/run/id";
 
 #[derive(Parser)]
 enum Action {
     /// Tell each client the serial number of its own certificate
-    Serve,
+    Serve {
+        /// The SPIFFE ID that a client must have
+        #[arg(long)]
+        only: Option<String>,
+    },
     /// Print the server's serial number, and ours as the server saw it
-    Call { host: String },
+    Call {
+        host: String,
+        /// The SPIFFE ID that the server must have
+        #[arg(long)]
+        only: Option<String>,
+    },
+    /// Describe the pod's volume as JSON, after reading each file and trying to write one
+    Inspect,
 }
 
 fn main() -> Result<()> {
     match Action::parse() {
-        Action::Serve => {
+        Action::Serve { only } => {
             for stream in TcpListener::bind(("0.0.0.0", PORT))?.incoming() {
-                if let Err(error) = answer(stream?) {
+                if let Err(error) = answer(stream?, only.as_deref()) {
                     eprintln!("{error:#}");
                 }
             }
         }
-        Action::Call { host } => println!("{}", call(&host)?),
+        Action::Call { host, only } => println!("{}", call(&host, only.as_deref())?),
+        Action::Inspect => println!("{}", inspect()?),
     }
     Ok(())
 }
 
-fn answer(stream: TcpStream) -> Result<()> {
+fn answer(stream: TcpStream, only: Option<&str>) -> Result<()> {
     stream.set_read_timeout(Some(TIMEOUT))?;
     let mut acceptor = SslAcceptor::mozilla_intermediate_v5(SslMethod::tls_server())?;
     identity()?.configure_openssl(&mut acceptor)?;
     let mut stream = acceptor.build().accept(stream)?;
-    let serial = peer_serial(&stream)?;
+    let serial = peer_serial(&stream, only)?;
     stream.write_all(serial.as_bytes())?;
     Ok(stream.shutdown().map(drop)?)
 }
 
-fn call(host: &str) -> Result<String> {
+fn call(host: &str, only: Option<&str>) -> Result<String> {
     let stream = TcpStream::connect((host, PORT))?;
     stream.set_read_timeout(Some(TIMEOUT))?;
     let mut connector = SslConnector::builder(SslMethod::tls_client())?;
     identity()?.configure_openssl(&mut connector)?;
     let (mut stream, mut ours) = (connector.build().connect(host, stream)?, String::new());
-    stream.read_to_string(&mut ours)?;
-    Ok(format!("{} {ours}", peer_serial(&stream)?))
+    let theirs = peer_serial(&stream, only)?;
+    ensure!(stream.read_to_string(&mut ours).is_ok_and(|length| length > 0), "the server hung up");
+    Ok(format!("{theirs} {ours}"))
 }
 
 fn identity() -> Result<Identity> {
+    if Path::new(VOLUME).exists() {
+        return Identity::from_volume(VOLUME.as_ref());
+    }
     Ok(Identity {
         chain: fs::read("/tls/tls.crt")?,
         key: fs::read("/tls/tls.key")?,
@@ -65,7 +86,23 @@ fn identity() -> Result<Identity> {
     })
 }
 
-fn peer_serial(stream: &SslStream<TcpStream>) -> Result<String> {
+fn peer_serial(stream: &SslStream<TcpStream>, only: Option<&str>) -> Result<String> {
     let certificate = stream.ssl().peer_certificate().context("the peer sent no certificate")?;
-    Ok(certificate.serial_number().to_bn()?.to_hex_str()?.to_string())
+    let names = tls::names(&certificate);
+    ensure!(only.is_none_or(|id| names.iter().any(|name| name == id)), "the peer is another: {names:?}");
+    tls::serial(&certificate)
+}
+
+fn inspect() -> Result<Value> {
+    let (identity, volume, mut files) = (identity()?, Path::new(VOLUME), json!({}));
+    for name in ["creds.pem", "ca.crt", "tls/tls.key", "tls/tls.crt"] {
+        if let Ok(found) = volume.join(name).metadata() {
+            fs::read(volume.join(name)).context(name)?;
+            files[name] = json!(format!("{:o} {}:{}", found.mode() & 0o7777, found.uid(), found.gid()));
+        }
+    }
+    let write = fs::write(volume.join("intruder"), "").err().map(|error| error.kind().to_string());
+    Ok(
+        json!({ "serial": identity.serial()?, "names": tls::names(&identity.leaf()?), "files": files, "write": write }),
+    )
 }

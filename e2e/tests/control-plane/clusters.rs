@@ -1,4 +1,4 @@
-//! The two control planes that the tests share.
+//! The control planes that the tests share.
 
 use anyhow::Result;
 use e2e::{ControlPlane, Controller, Options};
@@ -9,7 +9,7 @@ pub(crate) async fn shared() -> Result<&'static ControlPlane> {
     static PLANE: OnceCell<ControlPlane> = OnceCell::const_new();
     let start = || async {
         let crds = format!("{}\n---{}", Controller::crds().await?, crate::harness::WIDGETS);
-        ControlPlane::start(Options { crds, dir: None }).await
+        ControlPlane::start(Options { crds, ..Options::default() }).await
     };
     PLANE.get_or_try_init(start).await
 }

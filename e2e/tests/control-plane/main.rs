@@ -7,3 +7,4 @@ mod charts;
 mod clusters;
 mod commands;
 mod harness;
+mod signers;

@@ -4,6 +4,8 @@
 
 #![allow(clippy::unwrap_used, reason = "a test's helpers fail the test by panicking, as the test does")]
 
+mod identity;
+mod lab;
 mod lifecycle;
 mod site;
 mod workloads;

@@ -1,16 +1,17 @@
 //! The cluster under test, and the release on it.
 
 use std::collections::BTreeMap;
-use std::env;
+use std::ops::Deref;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
-use e2e::{Controller, binaries, client_from, eventually, manifests, objects};
+pub(crate) use e2e::site::image_values;
+use e2e::{Controller, eventually, objects};
 use k8s_openapi::api::coordination::v1::Lease;
 use k8s_openapi::api::core::v1::{Pod, Secret};
-use kube::api::{DynamicObject, ListParams};
-use kube::{Api, Client, ResourceExt};
+use kube::api::ListParams;
+use kube::{Api, ResourceExt};
 use serde_json::{Value, json};
 use tokio::sync::{Mutex, MutexGuard};
 
@@ -20,22 +21,64 @@ pub(crate) const RELEASE: &str = "cert-controller";
 pub(crate) const KUBELET_PATIENCE: Duration = Duration::from_secs(180);
 
 pub(crate) struct Site {
-    pub(crate) client: Client,
-    kubeconfig: PathBuf,
+    cluster: e2e::site::Site,
     _turn: MutexGuard<'static, ()>,
+}
+
+impl Deref for Site {
+    type Target = e2e::site::Site;
+
+    fn deref(&self) -> &Self::Target {
+        &self.cluster
+    }
 }
 
 impl Site {
     /// Waits for this test's turn, and sees that the chart is installed with its default values.
     pub(crate) async fn installed() -> Result<Self> {
         static TURN: Mutex<()> = Mutex::const_new(());
-        let kubeconfig =
-            PathBuf::from(env::var_os("TEST_KUBECONFIG").context("run these with `make test-nodes`")?);
-        let site = Self { _turn: TURN.lock().await, client: client_from(&kubeconfig).await?, kubeconfig };
-        site.namespace(NAMESPACE).await?;
-        site.deploy(&chart(), "--reset-values").await?;
+        let site = Self { _turn: TURN.lock().await, cluster: e2e::site::Site::from_env().await? };
+        site.install(RELEASE).await?;
+        site.rolled_out().await?;
         objects::ready(&objects::cluster_issuers(&site.client), "kubeca").await?;
         Ok(site)
+    }
+
+    /// The same with the agent's chart too.
+    pub(crate) async fn with_agent() -> Result<Self> {
+        let site = Self::installed().await?;
+        site.install(e2e::node::AGENT).await?;
+        Ok(site)
+    }
+
+    /// What `tls-peer inspect` says in a pod.
+    pub(crate) async fn inspect(&self, namespace: &str, pod: &str) -> Result<Value> {
+        Ok(serde_json::from_str(
+            &self.kubectl_in(namespace, &format!("exec {pod} -- tls-peer inspect")).await?,
+        )?)
+    }
+
+    /// Replaces every agent, and waits for the new ones.
+    pub(crate) async fn roll_agents(&self) -> Result<()> {
+        for line in ["rollout restart daemonsets", "rollout status daemonsets --timeout=3m"] {
+            self.kubectl_in(e2e::node::AGENT_NAMESPACE, line).await?;
+        }
+        Ok(())
+    }
+
+    /// The names of the requests that agents have made for a namespace's pods, by API.
+    pub(crate) async fn requests(&self, namespace: &str) -> Result<BTreeMap<String, &'static str>> {
+        let mut found = BTreeMap::new();
+        for (api, kind, scope) in
+            [("pcr", "PodCertificateRequest", namespace), ("csr", "CertificateSigningRequest", "")]
+        {
+            let Some(requests) = objects::certificates_api(&self.client, kind, scope).await? else {
+                continue;
+            };
+            let names = requests.list(&ListParams::default()).await?.into_iter().map(|it| it.name_any());
+            found.extend(names.filter(|name| name.starts_with("podcert-")).map(|name| (name, api)));
+        }
+        Ok(found)
     }
 
     /// Installs or upgrades the release, waits for it, and returns what Helm printed.
@@ -58,26 +101,7 @@ impl Site {
     }
 
     pub(crate) async fn run(&self, tool: &str, line: &str, files: &[&Path]) -> Result<String> {
-        let mut command = binaries::command(binaries::tool(tool)?);
-        command
-            .arg("--kubeconfig")
-            .arg(&self.kubeconfig)
-            .args(["--namespace", NAMESPACE])
-            .env("KUBERC", "off");
-        command.args(line.split_whitespace()).args(files);
-        binaries::output(command).await.with_context(|| format!("{tool} {line}"))
-    }
-
-    /// Applies a namespace that admits only restricted pods, and that the script will remove.
-    pub(crate) async fn namespace(&self, name: &str) -> Result<Api<DynamicObject>> {
-        let labels =
-            json!({ "kubetrust.io/test": "true", "pod-security.kubernetes.io/enforce": "restricted" });
-        self.apply(json!({ "apiVersion": "v1", "kind": "Namespace", "metadata": { "name": name, "labels": labels } })).await?;
-        Ok(objects::certificates(&self.client, name))
-    }
-
-    pub(crate) async fn apply(&self, manifest: Value) -> Result<DynamicObject> {
-        manifests::apply_object(&self.client, &manifest).await
+        self.run_in(NAMESPACE, tool, line, files).await
     }
 
     /// Asks the default issuer for a certificate, and returns its status once it is Ready.
@@ -121,12 +145,7 @@ impl Site {
 }
 
 pub(crate) fn chart() -> PathBuf {
-    binaries::repository().join("charts/cert-controller")
-}
-
-/// No value at all, unless the images are somewhere else than the chart expects.
-pub(crate) fn image_values() -> String {
-    env::var("TEST_IMAGE_VALUES").map(|values| format!("--set {values}")).unwrap_or_default()
+    e2e::site::chart(RELEASE)
 }
 
 pub(crate) fn certificate(namespace: &str, name: &str) -> Value {

@@ -104,8 +104,7 @@ async fn trace_of_earlier_ca(client: &Client) -> Result<Option<String>, ApiError
 fn generate(now: Timestamp) -> Result<Edit, pki::Error> {
     let (root_key, key) = (PrivateKey::generate(KeyKind::P256)?, PrivateKey::generate(KeyKind::P256)?);
     // Subjects differ from cluster to cluster, so that several such roots can share a bundle.
-    let tag: String =
-        pki::sha256(now.to_string().as_bytes())[..4].iter().map(|byte| format!("{byte:02x}")).collect();
+    let tag = pki::hex(&pki::sha256(now.to_string().as_bytes())[..4]);
     let template = |tier: &str, years: i64, path_length: Option<u32>| Template {
         common_name: Some(format!("kubetrust {tier} CA {tag}")),
         usages: Usages::CA,

@@ -8,9 +8,12 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use anyhow::{Result, ensure};
-use pki::{Certificate, Chain, Digest, Links, PrivateKey, PublicKey, Template};
+use pki::{Certificate, Chain, Copied, Digest, Links, PrivateKey, PublicKey, Template};
 
 pub(crate) use self::profile::{Fields, NameRule, Profile};
+
+/// In one certificate. Public CAs stop at 100, and TLS stacks at about 100 kB of certificates.
+pub(crate) const MAX_NAMES: usize = 1000;
 
 /// The CAs, by the label that a ClusterIssuer names.
 pub(crate) type Authority = BTreeMap<String, Arc<Ca>>;
@@ -43,6 +46,8 @@ pub(crate) struct Ca {
     pub(crate) chain: Chain,
     pub(crate) profiles: BTreeMap<String, Arc<Profile>>,
     pub(crate) links: Links,
+    /// Whether a request's extensions that a profile does not allow are left out, rather than refused.
+    pub(crate) omits_extensions: bool,
     key: CaKey,
 }
 
@@ -53,7 +58,8 @@ impl Ca {
             key.public().is(chain.signer().public_key()),
             "the key does not belong to the CA's certificate"
         );
-        Ok(Self { label: label.to_owned(), chain, profiles: BTreeMap::new(), links: Links::default(), key })
+        let (label, profiles, links) = (label.to_owned(), BTreeMap::new(), Links::default());
+        Ok(Self { label, chain, profiles, links, omits_extensions: false, key })
     }
 
     pub(crate) fn serve(&mut self, profile: Arc<Profile>) {
@@ -62,7 +68,17 @@ impl Ca {
 
     /// Signs a certificate for `key`, and verifies the result against the chain.
     pub(crate) async fn sign(&self, template: &Template, key: &PublicKey) -> Result<Certificate, pki::Error> {
-        let unsigned = template.prepare(key, &self.chain)?;
+        self.sign_with(template, key, &Copied::default()).await
+    }
+
+    /// The same, with parts of a request in it.
+    pub(crate) async fn sign_with(
+        &self,
+        template: &Template,
+        key: &PublicKey,
+        copied: &Copied,
+    ) -> Result<Certificate, pki::Error> {
+        let unsigned = template.prepare_with(key, &self.chain, copied)?;
         let signature = self.key.sign(&unsigned.digest()).await?;
         unsigned.finish(&signature)
     }

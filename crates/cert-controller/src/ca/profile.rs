@@ -1,6 +1,6 @@
 //! A profile: the lifetime, usages and names of one class of certificate.
 
-use jiff::SignedDuration;
+use jiff::{SignedDuration, Timestamp};
 use pki::{Name, Names, Usages};
 use serde::Deserialize;
 
@@ -21,13 +21,15 @@ pub(crate) struct Profile {
     pub(crate) dns_rule: Option<NameRule>,
     pub(crate) uri_rule: Option<NameRule>,
     pub(crate) email_rule: Option<NameRule>,
+    /// The identifiers of the extensions that a CertificateSigningRequest may bring.
+    pub(crate) extensions: Vec<String>,
 }
 
 /// The kinds of name that a profile allows.
 #[derive(Clone, Copy, Debug, Default, Deserialize, PartialEq)]
 #[serde(default, deny_unknown_fields)]
 pub(crate) struct Fields {
-    /// Does not bind a Certificate's common name.
+    /// Binds CertificateSigningRequests, but not a Certificate's common name.
     pub(crate) subject: bool,
     pub(crate) dns: bool,
     pub(crate) ip: bool,
@@ -63,28 +65,37 @@ impl Profile {
             dns_rule: None,
             uri_rule: None,
             email_rule: None,
+            extensions: Vec::new(),
         })
+    }
+
+    /// When a certificate that is signed `now` starts: at the whole minute, backdated.
+    pub(crate) fn start(&self, now: Timestamp) -> Timestamp {
+        let minute = Timestamp::from_second(now.as_second() - now.as_second().rem_euclid(60)).unwrap_or(now);
+        minute - self.backdate
+    }
+
+    /// What this kind of name is called, if the profile allows none.
+    pub(crate) fn excluded_kind(&self, name: &Name) -> Option<&'static str> {
+        let fields = self.fields?;
+        match name {
+            Name::Dns(_) if !fields.dns => Some("DNS names"),
+            Name::Uri(_) if !fields.uri => Some("URIs"),
+            Name::Email(_) if !fields.email => Some("email addresses"),
+            Name::Ip(_) if !fields.ip => Some("IP addresses"),
+            _ => None,
+        }
     }
 
     /// Checks that the profile allows each name's kind.
     pub(crate) fn check_kinds(&self, names: &Names) -> Result<(), String> {
-        let Some(fields) = self.fields else { return Ok(()) };
-        names
-            .as_slice()
-            .iter()
-            .try_for_each(|name| match name {
-                Name::Dns(_) if !fields.dns => Err(("DNS names", name)),
-                Name::Uri(_) if !fields.uri => Err(("URIs", name)),
-                Name::Email(_) if !fields.email => Err(("email addresses", name)),
-                Name::Ip(_) if !fields.ip => Err(("IP addresses", name)),
-                _ => Ok(()),
-            })
-            .map_err(|(kind, name)| {
-                format!(
-                    "spec.profile: profile {} allows no {kind}; remove \"{name}\" or choose another",
-                    self.name
-                )
-            })
+        names.as_slice().iter().try_for_each(|name| match self.excluded_kind(name) {
+            Some(kind) => Err(format!(
+                "spec.profile: profile {} allows no {kind}; remove \"{name}\" or choose another",
+                self.name
+            )),
+            None => Ok(()),
+        })
     }
 
     /// Checks each name against the profile's expression for its kind.
@@ -100,7 +111,7 @@ impl Profile {
                 && !pattern.matches(name)
             {
                 return Err(format!(
-                    "profile {} rejects {name:?}; change the name or spec.profile to satisfy its {key}: {expression}",
+                    "profile {} rejects {name:?}; change the name or the profile to satisfy its {key}: {expression}",
                     self.name
                 ));
             }

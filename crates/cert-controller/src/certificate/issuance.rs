@@ -59,8 +59,7 @@ pub(super) async fn sign(
 }
 
 fn template(request: &Request, now: Timestamp) -> Template {
-    let minute = Timestamp::from_second(now.as_second() - now.as_second().rem_euclid(60)).unwrap_or(now);
-    let not_before = minute - request.profile.backdate;
+    let not_before = request.profile.start(now);
     Template {
         common_name: request.common_name.clone(),
         names: request.names.clone(),

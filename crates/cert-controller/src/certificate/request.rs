@@ -11,12 +11,10 @@ use pki::{KeyKind, Name, Names};
 use super::plan::Observed;
 use super::refusal::Refusal;
 use super::{given, secret};
-use crate::ca::{Ca, Profile};
+use crate::ca::{Ca, MAX_NAMES, Profile};
 use crate::issuer::Offer;
 use crate::issuer::policy::Requester;
 
-/// Public CAs stop at 100, and TLS stacks at about 100 kB of certificates.
-const MAX_NAMES: usize = 1000;
 /// Any less could end before it has been renewed, since the start is floored to the minute.
 const SHORTEST_USABLE_LIFETIME: SignedDuration = SignedDuration::from_mins(2);
 
@@ -55,7 +53,8 @@ fn under(offer: &Offer<'_>, seen: &Observed<'_>) -> Result<Request, String> {
     let (common_name, names) = (common_name(spec)?, names(seen)?);
     profile.check_kinds(&names)?;
     let requester = Requester {
-        certificate: seen.key,
+        object: seen.key,
+        account: None,
         namespace_labels: &seen.namespace.labels,
         cluster_domain: seen.cluster_domain,
         trust_domains: &seen.trust_domains,

@@ -1,19 +1,22 @@
 //! The leader's view of the cluster.
 
+mod summaries;
 mod wiring;
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeSet;
 use std::sync::Arc;
 
 use api::kubeca::keys;
 use common::events::Recorder;
 use common::workqueue::Queue;
-use common::{Cache, Clock, Key, Object};
+use common::{Cache, Clock, Key};
 use k8s_openapi::api::core::v1;
 use kube::Client;
 use kube::core::PartialObjectMeta;
+use tokio::sync::watch;
 use tokio::task::JoinSet;
 
+pub(crate) use self::summaries::{Namespace, Service};
 pub(crate) use self::wiring::OwnWrite;
 use self::wiring::Wiring;
 use crate::ca::Authority;
@@ -30,20 +33,6 @@ pub(crate) struct Context {
     pub(crate) authority: Authority,
     pub(crate) cluster: Arc<Cluster>,
     pub(crate) cluster_domain: String,
-}
-
-/// What is cached of a Namespace.
-#[derive(Default, PartialEq)]
-pub(crate) struct Namespace {
-    pub(crate) labels: BTreeMap<String, String>,
-    /// Nothing can be created in it any more.
-    pub(crate) terminating: bool,
-}
-
-/// What is cached of a Service.
-#[derive(PartialEq)]
-pub(crate) struct Service {
-    pub(crate) cluster_ips: Vec<String>,
 }
 
 pub(crate) struct Cluster {
@@ -80,15 +69,28 @@ impl Cluster {
         Arc::new(Self { certificates, issuers, secrets, bundles, namespaces, services, offers, wiring })
     }
 
-    /// Starts the watches, which run until the result is dropped.
-    pub(crate) fn follow(self: &Arc<Self>, client: &Client) -> JoinSet<()> {
+    /// Starts the watches, which run until the result is dropped. Without the `operator`, only those that
+    /// signers need run.
+    pub(crate) fn follow(self: &Arc<Self>, client: &Client, operator: bool) -> JoinSet<()> {
         let mut watches = JoinSet::new();
         let marked = |label: &str| format!("{label}=true");
         let clones = || (self.clone(), client.clone());
         let (this, client) = clones();
-        watches.spawn(async move { this.certificates.follow(&client, "", Declared::summarise).await });
-        let (this, client) = clones();
         watches.spawn(async move { this.issuers.follow(&client, "", Issuer::summarise).await });
+        let (this, client) = clones();
+        watches.spawn(async move {
+            this.namespaces
+                .follow::<PartialObjectMeta<v1::Namespace>>(&client, "", Namespace::summarise)
+                .await
+        });
+        let (this, client) = clones();
+        watches
+            .spawn(async move { this.services.follow::<v1::Service>(&client, "", Service::summarise).await });
+        if !operator {
+            return watches;
+        }
+        let (this, client) = clones();
+        watches.spawn(async move { this.certificates.follow(&client, "", Declared::summarise).await });
         let (this, client) = clones();
         watches.spawn(async move {
             this.secrets.follow(&client, &marked(keys::MANAGED), |it| Stored::summarise(&it)).await
@@ -98,10 +100,6 @@ impl Cluster {
             this.bundles.follow(&client, &marked(keys::MANAGED), Bundle::summarise).await
         });
         let (this, client) = clones();
-        watches.spawn(async move { this.namespaces.follow(&client, "", summarise_namespace).await });
-        let (this, client) = clones();
-        watches.spawn(async move { this.services.follow(&client, "", summarise_service).await });
-        let (this, client) = clones();
         watches.spawn(async move {
             this.offers.follow::<PartialObjectMeta<v1::Secret>>(&client, &marked(keys::ADOPT), drop).await
         });
@@ -109,14 +107,22 @@ impl Cluster {
     }
 
     /// Waits until every cache has had its first list, or says why one has not.
-    pub(crate) async fn synced(&self) -> Result<(), String> {
-        self.certificates.synced().await?;
+    pub(crate) async fn synced(&self, operator: bool) -> Result<(), String> {
         self.issuers.synced().await?;
-        self.secrets.synced().await?;
-        self.bundles.synced().await?;
         self.namespaces.synced().await?;
         self.services.synced().await?;
+        if !operator {
+            return Ok(());
+        }
+        self.certificates.synced().await?;
+        self.secrets.synced().await?;
+        self.bundles.synced().await?;
         self.offers.synced().await
+    }
+
+    /// Signals each change of an issuer, a namespace or a Service.
+    pub(crate) fn changes(&self) -> watch::Receiver<()> {
+        self.wiring.changes.subscribe()
     }
 
     /// Keeps the write that `certificate` is about to make to its Secret from waking it.
@@ -137,17 +143,4 @@ impl Cluster {
         self.wiring.by_issuer.any_in(issuer, namespace)
             || self.wiring.secrets_by_issuer.any_in(issuer, namespace)
     }
-}
-
-fn summarise_namespace(namespace: Object<PartialObjectMeta<v1::Namespace>>) -> Namespace {
-    let metadata = namespace.metadata;
-    Namespace {
-        labels: metadata.labels.unwrap_or_default(),
-        terminating: metadata.deletion_timestamp.is_some(),
-    }
-}
-
-fn summarise_service(service: Object<v1::Service>) -> Service {
-    let addresses = service.spec["clusterIPs"].as_array().into_iter().flatten().filter_map(|it| it.as_str());
-    Service { cluster_ips: addresses.filter(|address| *address != "None").map(str::to_owned).collect() }
 }

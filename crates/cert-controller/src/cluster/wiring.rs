@@ -6,6 +6,7 @@ use std::sync::Mutex;
 use api::kubeca::keys;
 use common::workqueue::Queue;
 use common::{Cache, Index, Key, lock};
+use tokio::sync::watch;
 
 use super::{Namespace, Service};
 use crate::certificate::{Declared, Stored, certificate_changed};
@@ -24,6 +25,8 @@ pub(super) struct Wiring {
     pub(super) secrets_by_issuer: Index,
     /// For each Certificate that is writing its Secret, the versions of that Secret seen meanwhile.
     writing: Mutex<HashMap<Key, Vec<Option<String>>>>,
+    /// Tells the signers that what holds up a request may have changed.
+    pub(super) changes: watch::Sender<()>,
 }
 
 impl Wiring {
@@ -36,6 +39,7 @@ impl Wiring {
             by_issuer: Index::default(),
             secrets_by_issuer: Index::default(),
             writing: Mutex::default(),
+            changes: watch::Sender::new(()),
         }
     }
 
@@ -91,6 +95,7 @@ impl Wiring {
             return;
         }
         self.issuer_queue.wake(key.clone());
+        self.changes.send_replace(());
         if old.and_then(Issuer::trust_domain) == new.and_then(Issuer::trust_domain) {
             self.wake_certificates(self.by_issuer.get(key));
         } else {
@@ -110,6 +115,7 @@ impl Wiring {
 
     pub(super) fn on_service(&self, key: &Key, old: Option<&Service>, new: Option<&Service>) {
         if old != new {
+            self.changes.send_replace(());
             self.wake_certificates(self.by_service.get(key));
         }
     }
@@ -130,6 +136,7 @@ impl Wiring {
         if old == new {
             return;
         }
+        self.changes.send_replace(());
         let keys = certificates.keys_in(key.name());
         // The Certificates of a namespace that was made again can be seen before the namespace is.
         if old.is_some_and(|old| old.terminating) {

@@ -24,7 +24,7 @@ pub(crate) struct Issuer {
     pub(crate) identity: Identity,
     /// Empty if it could not be read, which `policy` then says.
     pub(crate) spec: ClusterIssuerSpec,
-    policy: Result<Policy, String>,
+    pub(crate) policy: Result<Policy, String>,
     pub(crate) status: ClusterIssuerStatus,
 }
 

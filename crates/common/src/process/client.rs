@@ -1,10 +1,12 @@
 //! Finds the cluster.
 
+use std::io;
 use std::path::Path;
 use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow};
-use kube::client::ClientBuilder;
+use axum::http::Response;
+use kube::client::{Body, ClientBuilder};
 use kube::config::{KubeConfigOptions, Kubeconfig, KubeconfigError};
 use kube::{Client, Config};
 use tower::timeout::TimeoutLayer;
@@ -34,6 +36,11 @@ pub(super) async fn connect(program: &str, kubeconfig: Option<&Path>) -> Result<
     config.headers.push((axum::http::header::USER_AGENT, program.parse()?));
     let builder = ClientBuilder::try_from(config).context("cannot use the cluster's credentials")?;
     Ok(builder.with_layer(&TimeoutLayer::new(REQUEST_TIMEOUT)).build())
+}
+
+pub(super) fn unconnected() -> Client {
+    let refuse = async |_| Err::<Response<Body>, _>(io::Error::other("there is no API server"));
+    Client::new(tower::service_fn(refuse), "default")
 }
 
 async fn load(kubeconfig: Result<Kubeconfig, KubeconfigError>) -> Result<Config> {

@@ -12,7 +12,9 @@ use super::{Flags, LogFormat};
 
 pub(super) fn start(flags: &Flags) {
     // kube logs the body of a reply that it cannot parse, which may be a Secret. Its errors reach us anyway.
-    let filter = Targets::new().with_default(flags.log_level).with_target("kube", LevelFilter::OFF);
+    // Targets match by prefix, so a bare "kube" would silence kubelet-podcert-agent too.
+    let silenced = ["kube::", "kube_"].map(|target| (target, LevelFilter::OFF));
+    let filter = Targets::new().with_default(flags.log_level).with_targets(silenced);
     let lines = tracing_subscriber::fmt::layer().with_writer(std::io::stderr).with_target(false);
     let lines = match flags.log_format {
         LogFormat::Json => lines.json().flatten_event(true).boxed(),

@@ -20,7 +20,8 @@ use tokio_util::sync::CancellationToken;
 use tracing::{info, warn};
 
 pub use self::flags::{Flags, LogFormat, object_name, parse};
-use self::readiness::{Obstacle, Readiness};
+pub use self::readiness::Obstacle;
+use self::readiness::Readiness;
 use crate::{Clock, lock};
 
 const BLOCKING_THREADS: usize = 8;
@@ -70,6 +71,20 @@ pub struct Process {
 impl Process {
     /// Loads the client's settings and starts listening, unready. It sends no request.
     pub async fn start(name: &'static str, flags: &Flags, clock: Clock) -> Result<Self> {
+        Self::with_client(name, flags, clock, client::connect(name, flags.kubeconfig.as_deref())).await
+    }
+
+    /// The same where there is no API server. Each request of its client fails.
+    pub async fn detached(name: &'static str, flags: &Flags, clock: Clock) -> Result<Self> {
+        Self::with_client(name, flags, clock, async { Ok(client::unconnected()) }).await
+    }
+
+    async fn with_client(
+        name: &'static str,
+        flags: &Flags,
+        clock: Clock,
+        client: impl Future<Output = Result<Client>>,
+    ) -> Result<Self> {
         let shutdown = CancellationToken::new();
         for kind in [SignalKind::terminate(), SignalKind::interrupt()] {
             let (mut signals, shutdown) = (signal(kind).context("cannot handle signals")?, shutdown.clone());
@@ -79,7 +94,7 @@ impl Process {
                 shutdown.cancel();
             });
         }
-        let client = client::connect(name, flags.kubeconfig.as_deref()).await?;
+        let client = client.await?;
         let namespace = flags.namespace.clone().unwrap_or_else(|| client.default_namespace().to_owned());
         let host = std::env::var("HOSTNAME").unwrap_or_else(|_| name.to_owned());
         let identity = format!("{host}_{:016x}", RandomState::new().hash_one(std::process::id()));
@@ -109,7 +124,12 @@ impl Process {
         }
     }
 
-    /// From now on `/readyz` fails only while a step [insists](Self::insist).
+    /// Has `/readyz` fail with `why` until the result is dropped.
+    pub fn unready(&self, why: String) -> Obstacle {
+        self.readiness.block(why)
+    }
+
+    /// From now on `/readyz` fails only while a step [insists](Self::insist) or [says so](Self::unready).
     pub fn finish_starting(&self) {
         lock(&self.starting).take();
         info!("started");

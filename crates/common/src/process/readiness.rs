@@ -8,7 +8,8 @@ use crate::lock;
 pub(super) struct Readiness(Mutex<Vec<String>>);
 
 /// Keeps the program unready until it is dropped.
-pub(super) struct Obstacle {
+#[must_use]
+pub struct Obstacle {
     readiness: Arc<Readiness>,
     pub(super) why: String,
 }

@@ -1,9 +1,11 @@
-//! Measures cert-controller against the least that any client could do: `make bench`.
+//! Measures our programs, against the least that any client could do and against the kubelet: `make bench`.
 //!
 //! docs/performance.md explains each figure.
 
 mod burst;
 mod floor;
+mod pod_start;
+mod publish;
 mod rest;
 mod stage;
 mod usage;
@@ -30,11 +32,23 @@ struct Flags {
     /// Unrelated Secrets added after the large burst
     #[arg(long, default_value_t = 30_000)]
     unrelated: usize,
+    /// Volumes that the agent publishes, through each API; 0 leaves it out
+    #[arg(long, default_value_t = 250)]
+    volumes: usize,
+    /// Pods of each kind that are started on real nodes, which needs root; 0 leaves it out
+    #[arg(long, default_value_t = 21)]
+    pods: usize,
+    /// The process that measures those pods, inside their cluster
+    #[arg(long, hide = true)]
+    on_nodes: bool,
 }
 
 #[tokio::main(flavor = "current_thread")]
 async fn main() -> Result<()> {
     let flags = Flags::parse();
+    if flags.on_nodes {
+        return pod_start::measure(flags.pods).await.map(|rows| print(&rows));
+    }
     let mut rows = Vec::new();
     let mut runs = Vec::new();
     for _ in 0..flags.repeats {
@@ -54,9 +68,17 @@ async fn main() -> Result<()> {
         rows.extend(burst.rows(flags.large, floor));
         rows.extend(rest::measure(&stage, flags.unrelated).await?);
     }
+    for api in ["pcr", "csr"].into_iter().filter(|_| flags.volumes > 0) {
+        let title = format!("Publishing {} volumes with --api={api}", flags.volumes);
+        rows.extend(step(&title, publish::measure(api, flags.volumes)).await?);
+    }
+    print(&rows);
+    if flags.pods > 0 { pod_start::on_nodes(flags.pods) } else { Ok(()) }
+}
+
+fn print(rows: &[(String, String)]) {
     println!("\n| Figure | Result |\n|---|---|");
     rows.iter().for_each(|(figure, result)| println!("| {figure} | {result} |"));
-    Ok(())
 }
 
 /// The floor's seconds and the controller's burst, each on a control plane of its own.

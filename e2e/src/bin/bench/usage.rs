@@ -1,4 +1,4 @@
-//! A process's memory and CPU time, from `/proc`.
+//! A process's memory and CPU time, from `/proc`, and percentiles.
 
 use std::fs;
 
@@ -32,4 +32,10 @@ fn status_kib(pid: u32, field: &str) -> Result<u64> {
     let line =
         status.lines().find_map(|line| line.strip_prefix(field)).with_context(|| format!("no {field}"))?;
     Ok(line.trim().trim_end_matches(" kB").parse()?)
+}
+
+/// The value that `percent` of them do not exceed, by nearest rank.
+pub(crate) fn percentile(values: &mut [f64], percent: usize) -> f64 {
+    values.sort_by(f64::total_cmp);
+    values.get((values.len() * percent).div_ceil(100).saturating_sub(1)).copied().unwrap_or(f64::NAN)
 }

@@ -2,6 +2,7 @@
 
 mod background;
 mod demo;
+mod demo_pods;
 
 use std::path::PathBuf;
 
@@ -22,6 +23,8 @@ struct Flags {
 enum Action {
     /// Issue, use and renew a certificate, then clean up
     Demo,
+    /// Give pods identities, on the cluster that `scripts/on-nodes` provides
+    DemoPods,
     /// Start a cluster and leave it running
     Up,
     /// Stop that cluster
@@ -37,6 +40,7 @@ async fn main() -> Result<()> {
     let dir = std::path::absolute(flags.dir.unwrap_or_else(|| binaries::repository().join(".cluster")))?;
     match flags.action {
         Action::Demo => demo::run().await,
+        Action::DemoPods => demo_pods::run().await,
         Action::Up => background::up(&dir),
         Action::Down => background::down(&dir).await,
         Action::Serve => background::serve(&dir).await,

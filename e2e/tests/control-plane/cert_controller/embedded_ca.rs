@@ -10,7 +10,7 @@ use kube::Api;
 use serde_json::json;
 
 use super::Scene;
-use super::process::{leader_first, unready_with};
+use super::process::leader_first;
 use super::scene::patch;
 use crate::clusters::exclusive;
 
@@ -57,7 +57,7 @@ async fn a_damaged_or_lost_ca_is_reported_and_never_replaced_unasked() -> Result
 
     let damaged = patch(&secrets, SECRET, json!({ "data": { "intermediate.key": "" } })).await?;
     let controller = launch.clone().arg("-new-ca").spawn().await?;
-    unready_with(&controller, "is damaged (intermediate.key").await?;
+    controller.wait_until_unready("is damaged (intermediate.key").await?;
     assert_eq!(secrets.get(SECRET).await?, damaged);
     patch(&secrets, SECRET, json!({ "data": backup })).await?;
     controller.wait_until_ready().await?;
@@ -67,13 +67,11 @@ async fn a_damaged_or_lost_ca_is_reported_and_never_replaced_unasked() -> Result
 
     secrets.delete(SECRET, &Default::default()).await?;
     let controller = launch.spawn().await?;
-    unready_with(
-        &controller,
-        &format!("the status of ClusterIssuer {} shows that there was a CA", scene.name),
-    )
-    .await?;
+    controller
+        .wait_until_unready(&format!("the status of ClusterIssuer {} shows that there was a CA", scene.name))
+        .await?;
     scene.issuers.delete(&scene.name, &Default::default()).await?;
-    unready_with(&controller, &format!("Secret {}/web shows that there was a CA", scene.name)).await?;
+    controller.wait_until_unready(&format!("Secret {}/web shows that there was a CA", scene.name)).await?;
     assert_eq!(secrets.get_opt(SECRET).await?, None);
     assert!(controller.terminate().await?.success());
 

@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result};
 use e2e::{ControlPlane, Controller, Fault, Proxy, Rule, binaries, eventually, objects};
 use k8s_openapi::api::coordination::v1::Lease;
 use kube::Api;
@@ -11,20 +11,6 @@ use serde_json::{Value, json};
 use super::Scene;
 use super::scene::becomes;
 use crate::clusters::exclusive;
-
-pub(super) async fn unready_with(controller: &Controller, cause: &str) -> Result<()> {
-    eventually(&format!("/readyz says {cause:?}"), || async {
-        let (status, body) = controller.readyz().await?;
-        ensure!(
-            status == 503 && body.contains(cause) && controller.logs().contains(cause),
-            "{status}: {body}"
-        );
-        Ok(())
-    })
-    .await?;
-    assert_eq!(controller.healthz().await?.0, 200);
-    Ok(())
-}
 
 async fn kubectl(plane: &ControlPlane, line: &str) -> Result<String> {
     plane.kubectl(&line.split(' ').collect::<Vec<_>>()).await
@@ -102,10 +88,10 @@ async fn a_missing_crd_or_right_is_named_and_waited_for() -> Result<()> {
     let controller =
         Controller::on(plane).kubeconfig(kubeconfig).arg("-enable-leader-election=false").spawn().await?;
 
-    unready_with(&controller, "the CRD clusterissuers.kubeca.effectivesecurity is not installed").await?;
+    controller.wait_until_unready("the CRD clusterissuers.kubeca.effectivesecurity is not installed").await?;
     let crds = plane.write_file("crds.yaml", Controller::crds().await?)?;
     plane.kubectl(&["apply", "--server-side", "-f", crds.to_str().unwrap()]).await?;
-    unready_with(&controller, "patch on certificates.kubeca.effectivesecurity/status; ").await?;
+    controller.wait_until_unready("patch on certificates.kubeca.effectivesecurity/status; ").await?;
     kubectl(plane, "create clusterrolebinding newcomer --clusterrole=kubetrust-cert-controller --serviceaccount=default:newcomer").await?;
     controller.wait_until_ready().await
 }
@@ -151,7 +137,7 @@ async fn the_default_issuer_is_applied_once_and_kept() -> Result<()> {
     let old = launch(&manifest).start().await?;
     becomes("the old replica leads", json!(true), || leads(&old)).await?;
     let controller = launch(&manifest.replace("allowedURIs", "allowedUris")).spawn().await?;
-    unready_with(&controller, "allowedUris").await?;
+    controller.wait_until_unready("allowedUris").await?;
     assert!(issuers.get("kubeca").await?.data["spec"]["policy"]["allowedURIs"].is_array());
     Ok(())
 }
@@ -162,7 +148,7 @@ async fn a_leader_that_cannot_list_is_unready() -> Result<()> {
     let proxy = Proxy::start(plane)?;
     let outage = proxy.add(Rule::new("GET", "/v1/services?", Fault::Fail(500)));
     let controller = Controller::on(plane).through(&proxy).spawn().await?;
-    unready_with(&controller, "cannot watch /api/v1/services").await?;
+    controller.wait_until_unready("cannot watch /api/v1/services").await?;
     assert_eq!(leads(&controller).await?, false);
     outage.remove();
     controller.wait_until_ready().await

@@ -19,7 +19,8 @@ use crate::document;
 
 const DEFAULT_CA_CONFIG: &str = "/kubeca/etc/ca-config.yaml";
 const DEFAULT_HSM_CONFIG: &str = "/kubeca/etc/aws-kms-us-west-2.json";
-const IGNORED_ISSUER_KEYS: [&str; 3] = ["type", "description", "omit_disabled_extensions"];
+const OMIT_EXTENSIONS: &str = "omit_disabled_extensions";
+const UNCHECKED_ISSUER_KEYS: [&str; 3] = ["type", "description", OMIT_EXTENSIONS];
 const IGNORED_AIA_KEYS: [&str; 3] = ["crl_expiry", "ocsp_expiry", "crl_renewal"];
 
 /// Other top-level keys are free for YAML anchors.
@@ -149,7 +150,7 @@ impl Issuer {
         for (key, value) in [("label", &self.label), ("cert", &self.cert), ("key", &self.key)] {
             ensure!(!value.is_empty(), "{path}.{key}: required");
         }
-        check_other_keys(path, &self.other, &IGNORED_ISSUER_KEYS)?;
+        check_other_keys(path, &self.other, &UNCHECKED_ISSUER_KEYS)?;
         check_other_keys(&format!("{path}.aia"), &self.aia.other, &IGNORED_AIA_KEYS)?;
 
         let bundle = |key: &str, file: &str| folder.bundle(&format!("{path}.{key}"), file);
@@ -178,7 +179,8 @@ impl Issuer {
             crl: link("crl_url", &self.aia.crl_url)?,
             ocsp: link("ocsp_url", &self.aia.ocsp_url)?,
         };
-        Ok(Ca { links, ..Ca::new(&self.label, chain, key)? })
+        let omits_extensions = self.other.get(OMIT_EXTENSIONS).is_some_and(|value| *value == true);
+        Ok(Ca { links, omits_extensions, ..Ca::new(&self.label, chain, key)? })
     }
 }
 

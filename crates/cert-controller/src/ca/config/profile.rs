@@ -4,6 +4,7 @@ use anyhow::{Context, Result, anyhow, bail, ensure};
 use jiff::SignedDuration;
 use serde::Deserialize;
 use serde_json::{Map, Value};
+use tracing::warn;
 
 use crate::ca::{Fields, NameRule, Profile};
 use crate::document;
@@ -21,8 +22,7 @@ pub(super) const UNSUPPORTED_KEYS: [&str; 7] = [
     "denied_roles",
     "delegated_ocsp_profile",
 ];
-/// A Certificate cannot ask for extensions, so there is nothing for `allowed_extensions` to allow.
-const IGNORED_KEYS: [&str; 3] = ["type", "description", "allowed_extensions"];
+const IGNORED_KEYS: [&str; 2] = ["type", "description"];
 
 #[derive(Default, Deserialize)]
 #[serde(default)]
@@ -36,6 +36,7 @@ struct Entry {
     allowed_uri: String,
     allowed_email: String,
     allowed_fields: Option<Fields>,
+    allowed_extensions: Value,
     ca_constraint: Map<String, Value>,
     #[serde(flatten)]
     other: Map<String, Value>,
@@ -80,9 +81,23 @@ pub(super) fn read(name: &str, value: &Value) -> Result<(String, Profile)> {
         dns_rule: rule("allowed_dns", entry.allowed_dns)?,
         uri_rule: rule("allowed_uri", entry.allowed_uri)?,
         email_rule: rule("allowed_email", entry.allowed_email)?,
+        extensions: extensions(&path, &entry.allowed_extensions),
         ..plain
     };
     Ok((entry.issuer_label, profile))
+}
+
+/// An entry that is no identifier allows nothing, which is safe, so it is only a warning.
+fn extensions(path: &str, list: &Value) -> Vec<String> {
+    let entries = list.as_array().map_or(std::slice::from_ref(list), Vec::as_slice);
+    let read = |entry: &Value| {
+        let id = entry.as_str().filter(|id| id.split('.').all(|arc| arc.parse::<u64>().is_ok()));
+        if id.is_none() {
+            warn!("ca-config: ignoring {entry} in {path}.allowed_extensions; write it as in \"1.3.6.1\"");
+        }
+        id.map(str::to_owned)
+    };
+    entries.iter().filter(|entry| !entry.is_null()).filter_map(read).collect()
 }
 
 pub(super) fn refuse_if_set(key: &str, value: &Value) -> Result<()> {

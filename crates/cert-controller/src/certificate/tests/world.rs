@@ -35,7 +35,9 @@ impl World {
 
     pub(super) fn seen(&self) -> Observed<'_> {
         let part = |name: &str| self.0.get(name).cloned();
-        let service = Arc::new(Service { cluster_ips: vec!["10.0.0.7".to_owned()] });
+        let service = Arc::new(Service::summarise::<k8s_openapi::api::core::v1::Service>(object(
+            json!({ "spec": { "clusterIPs": ["10.0.0.7"] } }),
+        )));
         Observed {
             key: &self.1,
             declared: Arc::new(Declared::summarise(object(self.0["certificate"].clone()))),

@@ -14,7 +14,7 @@ use k8s_openapi::apimachinery::pkg::apis::meta::v1::LabelSelector;
 use kube::core::{Selector, SelectorExt};
 use pki::{Name, Names};
 
-use self::rules::Rules;
+use self::rules::{Bound, Rules};
 
 /// A policy that has been checked.
 #[derive(Debug, Default)]
@@ -29,7 +29,10 @@ pub(crate) struct Policy {
 
 /// Who is asking.
 pub(crate) struct Requester<'a> {
-    pub(crate) certificate: &'a Key,
+    /// The Certificate or the Pod.
+    pub(crate) object: &'a Key,
+    /// Its ServiceAccount, where the API server vouches for one.
+    pub(crate) account: Option<&'a str>,
     pub(crate) namespace_labels: &'a BTreeMap<String, String>,
     pub(crate) cluster_domain: &'a str,
     /// Those of all ClusterIssuers, since several may share a root.
@@ -79,32 +82,70 @@ impl Policy {
         common_name: Option<&str>,
         names: &Names,
     ) -> Result<(), Violation> {
-        let namespace = who.certificate.namespace();
+        let judge = self.admit(who)?;
+        common_name.map_or(Ok(()), |name| judge.check_common_name(name))?;
+        names.as_slice().iter().try_for_each(|name| judge.check(name))
+    }
+
+    /// Checks the namespace alone.
+    pub(crate) fn admit<'a>(&'a self, who: &'a Requester<'a>) -> Result<Judge<'a>, Violation> {
         if !self.namespaces.matches(who.namespace_labels) {
             return Err(Violation::Namespace {
-                namespace: namespace.to_owned(),
+                namespace: who.object.namespace().to_owned(),
                 selector: self.namespaces.to_string(),
             });
         }
         let [dns_names, uris, email_addresses] = [&self.dns_names, &self.uris, &self.email_addresses]
             .map(|rules| rules.as_ref().map(|rules| rules.bind(who)));
-        let check = |kind, name: &str, rules: &Option<rules::Bound<'_>>| match rules {
-            Some(rules) if !rules.allow(name) => {
-                Err(Violation::Name { kind, name: name.to_owned(), field: rules.field() })
-            }
-            _ => Ok(()),
-        };
-        common_name.map_or(Ok(()), |name| check("common name", name, &dns_names))?;
-        names.as_slice().iter().try_for_each(|name| match name {
-            Name::Dns(name) => check("DNS name", name, &dns_names),
-            Name::Uri(uri) if uris.is_some() => check("URI", uri, &uris),
-            Name::Uri(uri) => spiffe::check(uri, namespace, who.trust_domains),
-            Name::Email(address) => check("email address", address, &email_addresses),
+        Ok(Judge { who, dns_names, uris, email_addresses, denies_ips: self.denies_ips })
+    }
+}
+
+/// A policy as it applies to one requester.
+pub(crate) struct Judge<'a> {
+    who: &'a Requester<'a>,
+    dns_names: Option<Bound<'a>>,
+    uris: Option<Bound<'a>>,
+    email_addresses: Option<Bound<'a>>,
+    denies_ips: bool,
+}
+
+impl Judge<'_> {
+    pub(crate) fn has_dns_rules(&self) -> bool {
+        self.dns_names.is_some()
+    }
+
+    pub(crate) fn check_common_name(&self, name: &str) -> Result<(), Violation> {
+        apply(self.dns_names.as_ref(), "common name", name)
+    }
+
+    pub(crate) fn check(&self, name: &Name) -> Result<(), Violation> {
+        match name {
+            Name::Dns(name) => apply(self.dns_names.as_ref(), "DNS name", name),
+            Name::Uri(uri) if self.uris.is_some() => apply(self.uris.as_ref(), "URI", uri),
+            Name::Uri(uri) => spiffe::check(uri, self.who.object.namespace(), self.who.trust_domains),
+            Name::Email(address) => apply(self.email_addresses.as_ref(), "email address", address),
             Name::Ip(ip) if self.denies_ips => {
                 Err(Violation::Name { kind: "IP address", name: ip.to_string(), field: "allowIPAddresses" })
             }
             Name::Ip(_) => Ok(()),
-        })
+        }
+    }
+}
+
+fn apply(rules: Option<&Bound<'_>>, kind: &'static str, name: &str) -> Result<(), Violation> {
+    match rules {
+        Some(rules) if !rules.allow(name) => {
+            Err(Violation::Name { kind, name: name.to_owned(), field: rules.field() })
+        }
+        _ => Ok(()),
+    }
+}
+
+impl Violation {
+    /// The message without the reason that it starts with.
+    pub(crate) fn detail(&self) -> String {
+        self.to_string().split_once(": ").map(|(_, detail)| detail.to_owned()).unwrap_or_default()
     }
 }
 

@@ -6,7 +6,7 @@ use super::Requester;
 use crate::pattern::{Pattern, quote};
 
 const MAX_RULES: usize = 256;
-/// Stands in for `${SERVICE_ACCOUNT}`, which only a Pod's own Certificate has. An empty text there would
+/// Stands in for `${SERVICE_ACCOUNT}`, which a Certificate does not have. An empty text there would
 /// open an unanchored rule to every account.
 const NOTHING: &str = r"[^\x00-\x{10FFFF}]";
 
@@ -20,6 +20,7 @@ pub(super) struct Rules {
 pub(super) struct Bound<'a> {
     rules: &'a Rules,
     values: [&'a str; 3],
+    account: Option<&'a str>,
     patterns: Vec<OnceCell<Option<Pattern>>>,
 }
 
@@ -29,15 +30,16 @@ impl Rules {
             return Err(format!("spec.policy.{field}: there may be at most {MAX_RULES} expressions"));
         }
         for (at, expression) in expressions.iter().enumerate() {
-            compile(expression, ["namespace", "name", "cluster.local"])
+            compile(expression, ["namespace", "name", "cluster.local"], None)
                 .map_err(|why| format!("spec.policy.{field}[{at}] is not a valid RE2 expression: {why}"))?;
         }
         Ok(Self { field, expressions: expressions.to_vec() })
     }
 
     pub(super) fn bind<'a>(&'a self, who: &Requester<'a>) -> Bound<'a> {
-        let values = [who.certificate.namespace(), who.certificate.name(), who.cluster_domain];
-        Bound { rules: self, values, patterns: self.expressions.iter().map(|_| OnceCell::new()).collect() }
+        let values = [who.object.namespace(), who.object.name(), who.cluster_domain];
+        let patterns = self.expressions.iter().map(|_| OnceCell::new()).collect();
+        Bound { rules: self, values, account: who.account, patterns }
     }
 }
 
@@ -49,14 +51,18 @@ impl Bound<'_> {
     /// A rule that a long name pushes past the size limit allows nothing.
     pub(super) fn allow(&self, name: &str) -> bool {
         self.rules.expressions.iter().zip(&self.patterns).any(|(expression, pattern)| {
-            let pattern = pattern.get_or_init(|| compile(expression, self.values).ok());
+            let pattern = pattern.get_or_init(|| compile(expression, self.values, self.account).ok());
             pattern.as_ref().is_some_and(|pattern| pattern.matches(name))
         })
     }
 }
 
 /// Substitutes in one pass, so that a value is never read as a placeholder.
-fn compile(expression: &str, [namespace, name, cluster_domain]: [&str; 3]) -> Result<Pattern, String> {
+fn compile(
+    expression: &str,
+    [namespace, name, cluster_domain]: [&str; 3],
+    account: Option<&str>,
+) -> Result<Pattern, String> {
     let (mut rest, mut text) = (expression, String::new());
     while let Some((before, (placeholder, after))) =
         rest.split_once("${").and_then(|(before, tail)| Some((before, tail.split_once('}')?)))
@@ -66,7 +72,7 @@ fn compile(expression: &str, [namespace, name, cluster_domain]: [&str; 3]) -> Re
             "NAMESPACE" => quote(namespace),
             "NAME" => quote(name),
             "CLUSTER_DOMAIN" => quote(cluster_domain),
-            "SERVICE_ACCOUNT" => NOTHING.to_owned(),
+            "SERVICE_ACCOUNT" => account.map_or_else(|| NOTHING.to_owned(), quote),
             _ => {
                 return Err(format!(
                     "${{{placeholder}}} is not ${{NAMESPACE}}, ${{NAME}}, ${{CLUSTER_DOMAIN}} or ${{SERVICE_ACCOUNT}}"

@@ -9,7 +9,8 @@ fn policy(spec: &Value) -> Result<Policy, String> {
 /// The violation, if any, when Certificate `shop/web.v1` asks for `names`.
 fn check(spec: &Value, common_name: Option<&str>, names: &[&str]) -> Option<String> {
     let who = Requester {
-        certificate: &Key::new("shop", "web.v1"),
+        object: &Key::new("shop", "web.v1"),
+        account: None,
         namespace_labels: &BTreeMap::from([("tier".to_owned(), "prod".to_owned())]),
         cluster_domain: "cluster.local",
         trust_domains: &["other.example".to_owned(), "td".to_owned()],

@@ -1,4 +1,6 @@
-//! What the chart renders, and what an API server makes of that.
+//! What the charts render, and what an API server makes of that.
+
+mod pod_identity;
 
 use anyhow::Result;
 use e2e::{Controller, binaries, manifests, objects};
@@ -7,11 +9,15 @@ use serde_json::{Value, json};
 use crate::clusters;
 
 async fn render(namespace: &str, values: &Value) -> Result<String> {
+    render_chart("cert-controller", namespace, values).await
+}
+
+async fn render_chart(chart: &str, namespace: &str, values: &Value) -> Result<String> {
     let file = clusters::shared().await?.write_file("values.json", values.to_string())?;
     let mut helm = binaries::command(binaries::tool("helm")?);
     helm.args(["template", "test", "--kube-version", "1.32.0", "--namespace", namespace, "--values"])
         .arg(file);
-    helm.arg(binaries::repository().join("charts/cert-controller"));
+    helm.arg(binaries::repository().join("charts").join(chart));
     binaries::output(helm).await
 }
 
@@ -88,7 +94,7 @@ async fn values_reach_a_pod_that_a_restricted_namespace_admits() -> Result<()> {
             "/spec/containers/0/image",
             &format!("registry.test/team/cert-controller@sha256:{}", "0".repeat(64)),
         ),
-        ("/spec/containers/0/args/5", "--ca-cfg=/ca/config.yaml"),
+        ("/spec/containers/0/args/8", "--ca-cfg=/ca/config.yaml"),
         ("/spec/containers/0/env/1/value", "b"),
         ("/spec/containers/0/volumeMounts/0/mountPath", "/ca"),
     ] {
@@ -106,18 +112,20 @@ async fn values_reach_a_pod_that_a_restricted_namespace_admits() -> Result<()> {
 #[tokio::test]
 async fn rights_and_objects_come_only_with_their_features() -> Result<()> {
     let off = json!({ "enabled": false });
-    let least =
-        objects_for(json!({ "defaultIssuer": off, "leaderElection": off, "crds": off, "replicas": 1 }))
-            .await?;
-    let tested = manifests::parse(include_str!("../../manifests/cert-controller-rbac.yaml"))?;
+    let least = objects_for(
+        json!({ "defaultIssuer": off, "leaderElection": off, "crds": off, "podSigner": off, "replicas": 1 }),
+    )
+    .await?;
+    let tested = manifests::parse(include_str!("../../../manifests/cert-controller-rbac.yaml"))?;
     assert_eq!(kinds(&least), "ClusterRole ClusterRoleBinding Deployment Service ServiceAccount");
-    assert_eq!(first(&least, "ClusterRole")["rules"], first(&tested, "ClusterRole")["rules"]);
+    let operators = &first(&tested, "ClusterRole")["rules"].as_array().unwrap()[..6];
+    assert_eq!(first(&least, "ClusterRole")["rules"], json!(operators));
 
     let default = objects_for(json!({})).await?;
     assert_eq!(
         kinds(&default),
         "ClusterRole ClusterRoleBinding ConfigMap CustomResourceDefinition Deployment PodDisruptionBudget Role \
-         RoleBinding Service ServiceAccount"
+         RoleBinding Service ServiceAccount ValidatingAdmissionPolicy ValidatingAdmissionPolicyBinding"
     );
     assert_eq!(first(&default, "Role")["rules"], first(&tested, "Role")["rules"]);
     let rules = first(&default, "ClusterRole")["rules"].as_array().unwrap();
@@ -138,6 +146,8 @@ async fn wrong_values_are_refused_by_name() -> Result<()> {
         (issuer(json!({ "policy": { "allowedUris": [] } })), "allowedUris"),
         (issuer(json!({ "policy": { "maxDuration": "90d" } })), "maxDuration"),
         (json!({ "rbac": null }), "rbac"),
+        (json!({ "podSigner": { "domains": ["internal"] } }), "domains"),
+        (json!({ "csrSigner": { "signers": ["a.b/*"], "approve": "off" } }), "must be enforce"),
         (issuer(json!({ "profiles": ["server"] })), "must be one of"),
         (issuer(json!({ "spiffe": null })), "set defaultIssuer.spec.spiffe.trustDomain"),
     ] {

@@ -1,10 +1,9 @@
-//! Checks that other projects' own files work with our programs: `make conformance UPSTREAM=DIR`.
+//! kubeca's own ca-config and example manifests, on a real control plane.
 
 use std::fs;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
-use clap::Parser;
 use e2e::authority::Credential;
 use e2e::tls::{self, Identity};
 use e2e::{ControlPlane, Controller, manifests, objects, step};
@@ -12,7 +11,7 @@ use kube::ResourceExt;
 use kube::api::DynamicObject;
 use serde_json::json;
 
-const CA_CONFIG: &str = "ca-config.yaml";
+pub(crate) const CA_CONFIG: &str = "ca-config.yaml";
 
 /// Where kubeca's sample Certificates ask for more than its sample issuer and profiles allow: the text at
 /// fault, the reason that we must give, and what to put in its place.
@@ -21,18 +20,8 @@ const OVERREACH: [(&str, &str, &str); 2] = [
     ("*.", "IssuanceFailed", "db-0."),
 ];
 
-/// Runs other projects' manifests and configs against our programs.
-#[derive(Parser)]
-struct Flags {
-    /// A folder that holds `kubeca/`, with its ca-config.yaml and example manifests
-    upstream: PathBuf,
-}
-
-#[tokio::main(flavor = "current_thread")]
-async fn main() -> Result<()> {
-    let upstream = Flags::parse().upstream;
-    let kubeca = if upstream.join(CA_CONFIG).exists() { upstream } else { upstream.join("kubeca") };
-    let files = manifests::files(&kubeca)?;
+pub(crate) async fn check(kubeca: &Path) -> Result<()> {
+    let files = manifests::files(kubeca)?;
     let plane = step("Starting a control plane", ControlPlane::for_certificates(None)).await?;
     let launch = Controller::on(&plane).arg("-ca-cfg").arg(ca_config(&plane, &kubeca.join(CA_CONFIG))?);
     let _controller = step("Loading kubeca's ca-config.yaml", launch.start()).await?;

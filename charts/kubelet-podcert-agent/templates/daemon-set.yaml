@@ -1,0 +1,39 @@
+{{- $root := trimSuffix "/" .Values.kubeletRoot }}
+{{- $args := list (print "--kubelet-root=" $root) (print "--api=" .Values.api) }}
+{{- $args = append $args (print "--pod-signer-domains=" (join "," .Values.signerDomains)) }}
+{{- $args = append $args (print "--trust-bundle-namespace=" .Values.trustBundleNamespace) -}}
+apiVersion: apps/v1
+kind: DaemonSet
+metadata:
+  {{- include "kubetrust.metadata" . | nindent 2 }}
+spec:
+  updateStrategy:
+    type: RollingUpdate
+    rollingUpdate:
+      # A node has room for one agent.
+      maxSurge: 0
+      maxUnavailable: {{ .Values.maxUnavailable }}
+  selector:
+    matchLabels:
+      {{- include "kubetrust.selectorLabels" . | nindent 6 }}
+  template:
+    metadata:
+      labels:
+        {{- include "kubetrust.labels" (list . .Values.podLabels) | nindent 8 }}
+      {{- with .Values.podAnnotations }}
+      annotations:
+        {{- toYaml . | nindent 8 }}
+      {{- end }}
+    spec:
+      {{- include "kubetrust.pod" . | nindent 6 }}
+      containers:
+        - {{ include "kubetrust.container" (list . $args "node") | indent 10 | trim }}
+          volumeMounts:
+            - {name: pods, mountPath: {{ print $root "/pods" | quote }}, mountPropagation: Bidirectional}
+            - {name: plugins, mountPath: {{ print $root "/plugins" | quote }}}
+            - {name: plugins-registry, mountPath: {{ print $root "/plugins_registry" | quote }}}
+      volumes:
+        {{- range list "pods" "plugins" "plugins_registry" }}
+        - name: {{ replace "_" "-" . }}
+          hostPath: {path: {{ print $root "/" . | quote }}, type: Directory}
+        {{- end }}

@@ -1,0 +1,68 @@
+image:
+  # Where `make push` put the image. The default is the name that `make images` gives it.
+  registry: localhost/kubetrust
+  name: kubelet-podcert-agent
+  # Empty means the chart's own version.
+  tag: ""
+  # Such as sha256:…, in place of the tag.
+  digest: ""
+  pullPolicy: IfNotPresent
+# Such as [{name: registry-login}].
+imagePullSecrets: []
+
+# The kubelet's --root-dir. k0s has /var/lib/k0s/kubelet, and MicroK8s /var/snap/microk8s/common/var/lib/kubelet.
+kubeletRoot: /var/lib/kubelet
+# auto uses PodCertificateRequests where the cluster serves them, else CertificateSigningRequests. pcr and csr
+# use one alone, and drop the rights to the other.
+api: auto
+# The same as podSigner.domains in cert-controller's chart.
+signerDomains: [kubeca.svc]
+# The namespace of cert-controller.
+trustBundleNamespace: kubetrust-cert-controller
+
+# How many nodes are without an agent at once during a roll: a number or a percentage. Running pods keep their
+# files meanwhile, but new ones wait.
+maxUnavailable: 10%
+
+# The volumes' files count towards the agent's memory (docs/performance.md).
+resources:
+  requests:
+    cpu: 5m
+    memory: 24Mi
+  limits:
+    memory: 192Mi
+
+# error, warn, info, debug or trace.
+logLevel: info
+# text or json.
+logFormat: text
+extraArgs: []
+extraEnv: []
+
+# On every object.
+commonLabels: {}
+podLabels: {}
+podAnnotations: {}
+serviceAccount:
+  annotations: {}
+
+# Mounting needs root, in a privileged container.
+podSecurityContext:
+  runAsUser: 0
+  runAsGroup: 0
+# A pod that uses the volume cannot start on a node without an agent, so it runs on all.
+nodeSelector:
+  kubernetes.io/os: linux
+tolerations:
+  - operator: Exists
+affinity: {}
+priorityClassName: system-node-critical
+
+# These two need the Prometheus Operator's CRDs. Their labels are for its selectors.
+serviceMonitor:
+  enabled: false
+  interval: 1m
+  labels: {}
+prometheusRule:
+  enabled: false
+  labels: {}

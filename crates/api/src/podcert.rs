@@ -1,0 +1,183 @@
+//! `podcert.kubetrust.io`: what a pod's volume, the node agent and the pod signer agree on.
+
+use std::collections::BTreeMap;
+use std::fmt;
+use std::ops::RangeInclusive;
+
+use jiff::{SignedDuration, Timestamp};
+
+/// The name of the CSI driver.
+pub const DRIVER: &str = "podcert.kubetrust.io";
+/// The signers' domain unless a flag says otherwise: the label of the embedded CA.
+pub const DEFAULT_SIGNER_DOMAIN: &str = "kubeca.svc";
+/// The name of the ValidatingAdmissionPolicy that confines each agent to its node, and of its binding.
+pub const POLICY: &str = "kubetrust-pod-certificates";
+/// The ConfigMap of each signer's roots, in the signer's namespace.
+pub const TRUST_BUNDLES: &str = "kubetrust-trust-bundles";
+
+/// On a request of the agent's, the annotation that names the pod's volume.
+pub const VOLUME: &str = "podcert.kubetrust.io/volume";
+/// On a CertificateSigningRequest of the agent's, the label by which it watches its own. It proves nothing.
+pub const NODE: &str = "podcert.kubetrust.io/node";
+/// A user annotation: the Services whose names the certificate has, as a comma list.
+pub const SERVICES: &str = "podcert.kubetrust.io/services";
+/// A user annotation: further DNS names, as a comma list.
+pub const DNS_NAMES: &str = "podcert.kubetrust.io/dns-names";
+
+/// What the API server adds to the identity of a pod's token: the name of its node.
+pub const NODE_NAME_EXTRA: &str = "authentication.kubernetes.io/node-name";
+/// Likewise, the UID of its node.
+pub const NODE_UID_EXTRA: &str = "authentication.kubernetes.io/node-uid";
+/// The annotation of a pod that only mirrors a node's static pod.
+pub const MIRROR: &str = "kubernetes.io/config.mirror";
+
+/// The lifetime that a volume accepts unless it says otherwise, as in the kubelet's projection.
+pub const DEFAULT_EXPIRATION_SECONDS: i64 = 86_400;
+/// From an hour to 91 days, which is what the API server admits.
+const EXPIRATION_SECONDS: RangeInclusive<i64> = 3600..=7_862_400;
+
+/// When a certificate should be replaced: at two thirds of its life, in whole seconds.
+pub fn refresh_time(not_before: Timestamp, not_after: Timestamp) -> Timestamp {
+    let life = not_after.duration_since(not_before).as_secs();
+    not_before.checked_add(SignedDuration::from_secs(life * 2 / 3)).unwrap_or(not_after)
+}
+
+/// A signer's name: the label of a CA, a slash, and a profile.
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub struct Signer {
+    /// Its domain.
+    pub label: String,
+    /// Its path.
+    pub profile: String,
+}
+
+impl Signer {
+    /// `None` for a name that the API server would refuse.
+    pub fn parse(name: &str) -> Option<Self> {
+        let is_label = |label: &str| {
+            !label.is_empty()
+                && label.trim_matches('-') == label
+                && label.bytes().all(|byte| matches!(byte, b'a'..=b'z' | b'0'..=b'9' | b'-'))
+        };
+        let is_name = |text: &str| text.len() <= 253 && text.split('.').all(is_label);
+        let (label, profile) = name.split_once('/')?;
+        let is_domain =
+            is_name(label) && label.contains('.') && label.split('.').all(|part| part.len() <= 63);
+        (is_domain && is_name(profile)).then(|| Self { label: label.to_owned(), profile: profile.to_owned() })
+    }
+
+    /// Reads a flag whose value is the domain of some signers.
+    pub fn parse_domain(text: &str) -> Result<String, &'static str> {
+        let signer = Self::parse(&format!("{text}/any"));
+        signer.map(|signer| signer.label).ok_or("use a lower-case DNS name with a dot, such as kubeca.svc")
+    }
+
+    /// Its key in the ConfigMap [`TRUST_BUNDLES`].
+    pub fn bundle_key(&self) -> String {
+        format!("{}_{}", self.label, self.profile)
+    }
+
+    /// The name of its ClusterTrustBundle.
+    pub fn bundle_name(&self) -> String {
+        format!("{}:{}:bundle", self.label, self.profile)
+    }
+}
+
+impl fmt::Display for Signer {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{}/{}", self.label, self.profile)
+    }
+}
+
+/// What a pod's volume asks of its signer.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Declaration {
+    /// `signerName`.
+    pub signer: Signer,
+    /// `maxExpirationSeconds`.
+    pub max_expiration_seconds: i64,
+    /// `userAnnotations`.
+    pub annotations: BTreeMap<String, String>,
+}
+
+impl Declaration {
+    /// The attributes that it is made of.
+    pub const ATTRIBUTES: [&str; 3] = ["signerName", "maxExpirationSeconds", "userAnnotations"];
+
+    /// Reads a CSI volume's attributes, or says which is wrong. An empty one counts as unset.
+    pub fn of_volume(attributes: &BTreeMap<String, String>) -> Result<Self, String> {
+        let [signer, seconds, annotations] =
+            Self::ATTRIBUTES.map(|name| attributes.get(name).map(|it| it.trim()).filter(|it| !it.is_empty()));
+        let signer = signer.ok_or("signerName: required, such as kubeca.svc/peer")?;
+        let signer = Signer::parse(signer).ok_or_else(|| {
+            format!("signerName: {signer:?} is not a lower-case domain and path, such as kubeca.svc/peer")
+        })?;
+        let max_expiration_seconds = seconds
+            .map_or(Some(DEFAULT_EXPIRATION_SECONDS), |text| text.parse().ok())
+            .filter(|seconds| EXPIRATION_SECONDS.contains(seconds))
+            .ok_or("maxExpirationSeconds: must be whole seconds, from 3600 to 7862400")?;
+        let annotations = serde_json::from_str(annotations.unwrap_or("{}"))
+            .map_err(|error| format!("userAnnotations: must be a JSON object of strings: {error}"))?;
+        Ok(Self { signer, max_expiration_seconds, annotations })
+    }
+}
+
+/// The volume that a CertificateSigningRequest is for. It travels as a URI in the signed PKCS#10, which,
+/// unlike an annotation, nobody can change.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct VolumeUri {
+    /// The pod's namespace.
+    pub namespace: String,
+    /// Its name.
+    pub pod: String,
+    /// Its UID.
+    pub uid: String,
+    /// The volume's name.
+    pub volume: String,
+}
+
+impl VolumeUri {
+    /// Reads `podcert://<namespace>/<pod>/<uid>/<volume>`. Each part is fit to go into a request's path.
+    pub fn parse(uri: &str) -> Option<Self> {
+        let is_plain = |part: &&str| {
+            part.starts_with(|c: char| c.is_ascii_alphanumeric())
+                && part.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"-.".contains(&byte))
+        };
+        let parts: Vec<&str> = uri.strip_prefix("podcert://")?.split('/').collect();
+        let [namespace, pod, uid, volume] =
+            <[&str; 4]>::try_from(parts).ok().filter(|parts| parts.iter().all(is_plain))?.map(str::to_owned);
+        Some(Self { namespace, pod, uid, volume })
+    }
+}
+
+impl fmt::Display for VolumeUri {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "podcert://{}/{}/{}/{}", self.namespace, self.pod, self.uid, self.volume)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn signer_names_follow_the_api_servers_rule() {
+        for name in ["kubeca.svc/peer", "a.b/peer-24h.v2"] {
+            assert_eq!(Signer::parse(name).unwrap().to_string(), name);
+        }
+        for name in
+            ["kubeca/peer", "a.b/my_p", "a.b/", "a.b", "a.b/c/d", "A.b/c", "a.b/-c", "a..b/c", "a.b/\""]
+        {
+            assert_eq!(Signer::parse(name), None, "{name}");
+        }
+    }
+
+    #[test]
+    fn a_volume_uri_has_four_plain_parts() {
+        let uri = "podcert://shop/web.1/0a-1b/id";
+        assert_eq!(VolumeUri::parse(uri).unwrap().to_string(), uri);
+        for rest in ["a/b/c", "a/b/c/d/e", "/b/c/d", "a/../c/d", "a/b?x/c/d", "a/b%2f/c/d", "me@a/b/c/d"] {
+            assert_eq!(VolumeUri::parse(&format!("podcert://{rest}")), None, "{rest}");
+        }
+    }
+}

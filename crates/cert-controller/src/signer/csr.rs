@@ -1,0 +1,78 @@
+//! Reads and answers CertificateSigningRequests.
+
+use api::certificates::{APPROVED, DENIED, FAILED, SigningRequestStatus, Verdict};
+use common::preflight::Right;
+use common::workqueue::Queue;
+use common::{Any, ApiError, Collection, Object, Selection};
+use k8s_openapi::ByteString;
+use k8s_openapi::api::certificates::v1::CertificateSigningRequest;
+use kube::Client;
+use pki::SigningRequest;
+use serde::Deserialize;
+use serde_json::json;
+
+use super::backlog::Backlog;
+
+/// The unanswered requests that one signer takes.
+pub(super) struct Requests {
+    pub(super) backlog: Backlog,
+    collection: Collection,
+}
+
+pub(super) fn rights(approves: bool) -> Vec<Right> {
+    let patch = || Right::to::<CertificateSigningRequest>(&["patch"]);
+    let mut rights = vec![Right::to::<CertificateSigningRequest>(&["list", "watch"]), patch().on_status()];
+    rights.extend(approves.then(|| patch().on("approval")));
+    rights
+}
+
+pub(super) fn signer_name(request: &Object<Any>) -> &str {
+    request.spec["signerName"].as_str().unwrap_or_default()
+}
+
+/// Who created it. The API server sets this, whatever was sent.
+pub(super) fn username(request: &Object<Any>) -> &str {
+    request.spec["username"].as_str().unwrap_or_default()
+}
+
+pub(super) fn content(request: &Object<Any>) -> Result<SigningRequest, pki::Error> {
+    SigningRequest::from_pem(&ByteString::deserialize(&request.spec["request"]).unwrap_or_default().0)
+}
+
+pub(super) fn has(request: &Object<Any>, kind: &str) -> bool {
+    let status = SigningRequestStatus::deserialize(&request.status).unwrap_or_default();
+    status.conditions.iter().any(|condition| condition.is(kind))
+}
+
+impl Requests {
+    pub(super) fn new(
+        client: &Client,
+        queue: Queue,
+        is_ours: impl Fn(&Object<Any>) -> bool + Send + Sync + 'static,
+    ) -> Self {
+        let is_open =
+            |it: &Object<Any>| it.status["certificate"].is_null() && !has(it, DENIED) && !has(it, FAILED);
+        Self {
+            backlog: Backlog::new(queue, move |request| is_ours(request) && is_open(request)),
+            collection: Collection::of::<CertificateSigningRequest>(client),
+        }
+    }
+
+    pub(super) async fn follow(&self) {
+        let Self { backlog, collection } = self;
+        backlog.cache.follow_in(collection, &Selection::default(), |it| backlog.summarise(it)).await;
+    }
+
+    /// Adds a condition, and returns the request as it is then.
+    pub(super) async fn add(&self, request: &Object<Any>, verdict: Verdict) -> Result<Object<Any>, ApiError> {
+        let part = if verdict.is(APPROVED) || verdict.is(DENIED) { "approval" } else { "status" };
+        let mut conditions = request.status["conditions"].as_array().cloned().unwrap_or_default();
+        conditions.push(json!(verdict));
+        self.backlog.write(&self.collection, request, part, json!({ "conditions": conditions })).await
+    }
+
+    pub(super) async fn issue(&self, request: &Object<Any>, chain: String) -> Result<(), ApiError> {
+        let status = json!({ "certificate": ByteString(chain.into_bytes()) });
+        self.backlog.write(&self.collection, request, "status", status).await.map(drop)
+    }
+}

@@ -1,0 +1,116 @@
+//! Whether a request asks only for names that are its ServiceAccount's own.
+
+use api::podcert::Signer;
+use common::Key;
+use jiff::Timestamp;
+use pki::{Name, Names, SigningRequest};
+
+use super::content;
+use crate::ca::Authority;
+use crate::issuer::Offer;
+use crate::issuer::policy::Requester;
+use crate::signer::surroundings::Surroundings;
+use crate::signer::workload::{Workload, spiffe_id};
+
+pub(super) struct Observed<'a> {
+    pub(super) signer: &'a Signer,
+    pub(super) request: &'a SigningRequest,
+    pub(super) account: &'a Key,
+    /// Those that run as the account.
+    pub(super) pods: &'a [Workload],
+    pub(super) surroundings: &'a Surroundings,
+    pub(super) authority: &'a Authority,
+    pub(super) cluster_domain: &'a str,
+    pub(super) always_allowed: &'a Names,
+}
+
+#[derive(Debug, PartialEq)]
+pub(super) enum Judgement {
+    Approve,
+    Deny(String),
+    Wait(String),
+}
+
+/// The ServiceAccount that a user name stands for.
+pub(super) fn account(username: &str) -> Option<Key> {
+    let (namespace, name) = username.strip_prefix("system:serviceaccount:")?.split_once(':')?;
+    [namespace, name].into_iter().all(common::metadata::is_dns_subdomain).then(|| Key::new(namespace, name))
+}
+
+/// One issuer that allows the request is enough. Without one, an issuer that may yet do so means waiting.
+pub(super) fn judge(seen: &Observed<'_>, now: Timestamp) -> Judgement {
+    let Signer { label, profile } = seen.signer;
+    let (mut has_label, mut denial, mut wait) = (false, None, None);
+    for (name, issuer) in seen.surroundings.issuers_on(seen.signer) {
+        has_label = true;
+        if !issuer.spec.profiles.is_empty() && !issuer.spec.profiles.contains(profile) {
+            continue;
+        }
+        match issuer.offer(seen.authority, now).map(|offer| check(seen, &offer)) {
+            Ok(Ok(())) => return Judgement::Approve,
+            Ok(Err(why)) => denial = denial.or_else(|| Some(format!("under ClusterIssuer {name}, {why}"))),
+            Err(why) => wait = wait.or_else(|| Some(format!("ClusterIssuer {name} is not ready: {why}"))),
+        }
+    }
+    match (wait, denial) {
+        (Some(why), _) => Judgement::Wait(why),
+        (_, Some(why)) => Judgement::Deny(why),
+        _ if has_label => Judgement::Deny(format!("no ClusterIssuer on CA {label} offers profile {profile}")),
+        _ => Judgement::Wait(format!("no ClusterIssuer has the issuerLabel {label}")),
+    }
+}
+
+fn check(seen: &Observed<'_>, offer: &Offer<'_>) -> Result<(), String> {
+    let Observed { request, account, surroundings, .. } = seen;
+    let mut own = own_names(seen);
+    own.extend(
+        offer.spec.spiffe.iter().map(|it| spiffe_id(&it.trust_domain, account.namespace(), account.name())),
+    );
+    let foreign = |name: &dyn std::fmt::Display| {
+        format!("\"{name}\" is not a name of ServiceAccount {account} or its pods")
+    };
+    for name in request.subject.iter().flat_map(|subject| &subject.common_names) {
+        // The subject is copied as it is, so another spelling of an allowed name will not do.
+        own.iter().find(|own| own.to_string() == *name).ok_or_else(|| foreign(name))?;
+    }
+    if let Some(name) = request.names.as_slice().iter().find(|name| !own.contains(name)) {
+        return Err(foreign(name));
+    }
+
+    let profile = offer.ca.profiles.get(&seen.signer.profile).ok_or("the profile is not served")?;
+    let (subject, names) = content::kept(request, profile);
+    if subject.is_some_and(|subject| subject.has_other_attributes) {
+        return Err(
+            "the subject may hold only a common name, since servers read the rest as groups".to_owned()
+        );
+    }
+    let who = Requester {
+        object: account,
+        account: Some(account.name()),
+        namespace_labels: &surroundings.namespace.as_ref().ok_or("the namespace does not exist")?.labels,
+        cluster_domain: seen.cluster_domain,
+        trust_domains: &surroundings.trust_domains(),
+    };
+    let by_policy = offer.policy.admit(&who).and_then(|judge| {
+        subject.iter().flat_map(|it| &it.common_names).try_for_each(|name| judge.check_common_name(name))?;
+        names.as_slice().iter().try_for_each(|name| judge.check(name))
+    });
+    by_policy.map_err(|violation| violation.detail())
+}
+
+/// A Service's `externalName` and `externalIPs` never count, since tenants choose them freely.
+fn own_names(seen: &Observed<'_>) -> Vec<Name> {
+    let (domain, mut names) = (seen.cluster_domain, seen.always_allowed.as_slice().to_vec());
+    for pod in seen.pods.iter().filter(|pod| !pod.is_finished && !pod.is_mirror) {
+        names.extend(pod.host_names(domain));
+        for address in &pod.addresses {
+            let host = format!("{}.{}.pod.{domain}", address.replace(['.', ':'], "-"), pod.key.namespace());
+            names.extend([address, &host].into_iter().filter_map(|name| Name::parse(name).ok()));
+        }
+        for (name, service) in seen.surroundings.services.iter().filter(|(_, it)| it.selects(&pod.labels)) {
+            names.extend(pod.names_through(name, service, domain));
+            names.extend(service.cluster_ips.iter().filter_map(|address| Name::parse(address).ok()));
+        }
+    }
+    names
+}

@@ -1,0 +1,54 @@
+//! What a CertificateSigningRequest's certificate would hold.
+
+use jiff::{SignedDuration, Timestamp};
+use pki::{Copied, Names, Role, SigningRequest, Subject, Template};
+
+use crate::ca::{Ca, MAX_NAMES, Profile};
+
+/// The subject and names that the profile lets through. The rest is dropped without a word.
+pub(super) fn kept<'a>(request: &'a SigningRequest, profile: &Profile) -> (Option<&'a Subject>, Names) {
+    let subject = request.subject.as_ref().filter(|_| profile.fields.is_none_or(|fields| fields.subject));
+    let names = request.names.as_slice().iter().filter(|name| profile.excluded_kind(name).is_none());
+    (subject, names.cloned().collect())
+}
+
+/// The certificate, or why there can be none.
+pub(super) fn draft(
+    request: &SigningRequest,
+    seconds: Option<i64>,
+    (ca, profile): (&Ca, &Profile),
+    now: Timestamp,
+) -> Result<(Template, Copied), String> {
+    let (subject, names) = kept(request, profile);
+    if subject.is_none() && names.as_slice().is_empty() {
+        return Err(format!("the request has no subject or name that profile {} allows", profile.name));
+    }
+    if names.as_slice().len() > MAX_NAMES {
+        return Err(format!("the request has more than {MAX_NAMES} names"));
+    }
+    profile.check_names(None, &names)?;
+    for name in subject.iter().flat_map(|subject| &subject.common_names) {
+        profile.check_names(Some(name), &Names::default())?;
+    }
+    let (extensions, refused): (Vec<_>, Vec<_>) =
+        request.extensions.iter().cloned().partition(|it| profile.extensions.contains(&it.id()));
+    if let Some(extension) = refused.first().filter(|_| !ca.omits_extensions) {
+        return Err(format!(
+            "extension {} is not among the allowed_extensions of profile {}",
+            extension.id(),
+            profile.name
+        ));
+    }
+
+    let not_before = profile.start(now);
+    let asked = seconds.and_then(|seconds| now.checked_add(SignedDuration::from_secs(seconds)).ok());
+    let longest = not_before.checked_add(profile.expiry).ok();
+    let not_after = asked.into_iter().chain(longest).fold(ca.chain.not_after(), Timestamp::min);
+    if not_after <= now {
+        return Err(format!("the expiry of profile {} is no longer than its backdating", profile.name));
+    }
+    let (usages, links) = (profile.usages, ca.links.clone());
+    let template =
+        Template { common_name: None, names, usages, role: Role::Leaf, not_before, not_after, links };
+    Ok((template, Copied { subject: subject.cloned(), extensions }))
+}

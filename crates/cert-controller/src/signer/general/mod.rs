@@ -1,0 +1,178 @@
+//! Approves and signs CertificateSigningRequests for the signers that `--csr-signers` lists. The node
+//! agent's requests never come this way.
+
+mod approval;
+mod content;
+mod flags;
+#[cfg(test)]
+mod tests;
+
+use std::sync::Arc;
+
+use api::certificates::{APPROVED, DENIED, FAILED, Verdict};
+use api::podcert::Signer;
+use common::events::Subject;
+use common::workqueue::Next;
+use common::{Any, Collection, Key, Object, Selection, shorten};
+use k8s_openapi::api::certificates::v1::CertificateSigningRequest;
+use k8s_openapi::api::core::v1::Pod;
+use pki::SigningRequest;
+use tracing::warn;
+
+use self::approval::{Judgement, Observed};
+pub(crate) use self::flags::Flags;
+use self::flags::Mode;
+use super::surroundings::Surroundings;
+use super::workload::Workload;
+use super::{Delay, Term, csr};
+use crate::ca::{Ca, Profile};
+use crate::cluster::Context;
+
+/// A message quotes the request.
+const MAX_MESSAGE_BYTES: usize = 700;
+
+/// Signs until shutdown, if the flags say so.
+pub(crate) async fn run(term: &Term<'_>, flags: &Flags, agent: &str) {
+    if !flags.is_on() {
+        return;
+    }
+    if flags.signs_unapproved() {
+        warn!(
+            "--approve is not enforce: whoever can create a CertificateSigningRequest gets any name signed"
+        );
+    }
+    let ((queue, worker), shutdown) = (term.queue("certificatesigningrequest"), &term.process.shutdown);
+    let (context, listed, agent) = (term.context.clone(), flags.clone(), agent.to_owned());
+    let requests = csr::Requests::new(&term.context.client, queue, move |request| {
+        csr::username(request) != agent
+            && resolve(&context, request).is_some_and(|(signer, ..)| listed.lists(&signer))
+    });
+    let signer = Arc::new(Reconciler { context: term.context.clone(), flags: flags.clone(), requests });
+    let work = async {
+        shutdown.run_until_cancelled(term.process.insist(|| signer.requests.backlog.cache.synced())).await;
+        worker.run(term.concurrency, shutdown, |key| signer.clone().reconcile(key)).await;
+    };
+    tokio::select! { () = work => {}, () = signer.requests.follow() => {} }
+}
+
+/// The request's signer, if one of our CAs serves it.
+fn resolve<'a>(context: &'a Context, request: &Object<Any>) -> Option<(Signer, &'a Ca, &'a Profile)> {
+    let signer = Signer::parse(csr::signer_name(request))?;
+    let ca = context.authority.get(&signer.label)?;
+    let profile = ca.profiles.get(&signer.profile)?;
+    Some((signer, ca, profile))
+}
+
+struct Reconciler {
+    context: Arc<Context>,
+    flags: Flags,
+    requests: csr::Requests,
+}
+
+impl Reconciler {
+    async fn reconcile(self: Arc<Self>, key: Key) -> Result<Next, Delay> {
+        if let Some(request) = self.requests.backlog.get(&key) {
+            self.serve(Object::clone(&request)).await?;
+        }
+        Ok(Next::OnChange)
+    }
+
+    async fn serve(&self, mut request: Object<Any>) -> Result<(), Delay> {
+        let Context { clock, events, metrics, .. } = &*self.context;
+        let Some((signer, ca, profile)) = resolve(&self.context, &request) else { return Ok(()) };
+        let content = match csr::content(&request) {
+            Ok(content) => content,
+            Err(error) => return self.refuse(&request, FAILED, error.to_string()).await,
+        };
+        let mut doubt = None;
+        if self.flags.approve != Mode::Off && !csr::has(&request, APPROVED) {
+            match (self.judge(&signer, &request, &content).await?, self.flags.approve) {
+                (Judgement::Approve, Mode::Enforce) => {
+                    let message = "all its names are the requester's own".to_owned();
+                    let approval = Verdict::new(APPROVED, "KubeCAApproved", message.clone(), clock.now());
+                    request = self.requests.add(&request, approval).await?;
+                    events.normal(subject(&request), APPROVED, message);
+                }
+                (Judgement::Deny(why), Mode::Enforce) => return self.refuse(&request, DENIED, why).await,
+                (Judgement::Wait(why), Mode::Enforce) => return Err(Delay::Waiting(why)),
+                (Judgement::Approve, _) => {}
+                (Judgement::Deny(why) | Judgement::Wait(why), _) => doubt = Some(why),
+            }
+        }
+
+        if ca.chain.not_after() <= clock.now() {
+            return Err(Delay::Waiting(format!("CA {} has expired; renew it", ca.label)));
+        }
+        let seconds = request.spec["expirationSeconds"].as_i64();
+        let (template, copied) = match content::draft(&content, seconds, (ca, profile), clock.now()) {
+            Ok(draft) => draft,
+            Err(why) => return self.refuse(&request, FAILED, why).await,
+        };
+        let leaf = match ca.sign_with(&template, &content.key, &copied).await {
+            Err(error @ (pki::Error::NotPermitted(_) | pki::Error::DamagedCertificate(_))) => {
+                return self.refuse(&request, FAILED, error.to_string()).await;
+            }
+            outcome => outcome?,
+        };
+        self.requests.issue(&request, leaf.to_pem() + ca.chain.pem()).await?;
+        if let Some(why) = doubt {
+            events.warning(
+                subject(&request),
+                "ApprovalAudit",
+                format!("--approve=enforce would not sign this: {why}"),
+            );
+        }
+        events.normal(
+            subject(&request),
+            "Signed",
+            format!("serial {}, until {}", leaf.serial_text(), leaf.not_after()),
+        );
+        metrics.count_answer("general", "csr", "Issued");
+        Ok(())
+    }
+
+    /// A denial is final, so all of this is read live.
+    async fn judge(
+        &self,
+        signer: &Signer,
+        request: &Object<Any>,
+        content: &SigningRequest,
+    ) -> Result<Judgement, Delay> {
+        let Context { client, clock, authority, cluster_domain, .. } = &*self.context;
+        let Some(account) = approval::account(csr::username(request)) else {
+            return Ok(Judgement::Deny(format!("{} is not a ServiceAccount", csr::username(request))));
+        };
+        let fields = format!("spec.serviceAccountName={}", account.name());
+        let selection =
+            Selection { namespace: account.namespace().to_owned(), fields, ..Selection::default() };
+        let pods: Vec<_> =
+            Collection::of::<Pod>(client).list(&selection).await?.into_iter().map(Workload::of).collect();
+        let seen = Observed {
+            signer,
+            request: content,
+            account: &account,
+            pods: &pods,
+            surroundings: &Surroundings::live(client, account.namespace()).await?,
+            authority,
+            cluster_domain,
+            always_allowed: &self.flags.approve_allowed_names,
+        };
+        Ok(approval::judge(&seen, clock.now()))
+    }
+
+    async fn refuse(&self, request: &Object<Any>, kind: &'static str, why: String) -> Result<(), Delay> {
+        let Context { clock, events, metrics, .. } = &*self.context;
+        let (reason, event) =
+            if kind == DENIED { ("NamesNotAllowed", DENIED) } else { ("SigningFailed", "SigningFailed") };
+        let why = shorten(why, MAX_MESSAGE_BYTES);
+        self.requests.add(request, Verdict::new(kind, reason, why.clone(), clock.now())).await?;
+        events.warning(subject(request), event, why);
+        metrics.count_answer("general", "csr", reason);
+        Ok(())
+    }
+}
+
+fn subject(request: &Object<Any>) -> Subject {
+    let uid = request.metadata.uid.as_deref().unwrap_or_default();
+    Subject::new::<CertificateSigningRequest>(&Key::of(&request.metadata), uid)
+}

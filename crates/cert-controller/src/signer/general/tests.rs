@@ -1,0 +1,89 @@
+use api::podcert::Signer;
+use clap::Parser;
+use common::Key;
+use jiff::SignedDuration;
+use pki::{KeyKind, Name, PrivateKey, SigningRequest};
+use serde_json::{Value, json};
+
+use super::approval::{self, Judgement, Observed};
+use super::content;
+use crate::signer::testing::{loose, surroundings, world};
+use crate::signer::workload::Workload;
+use crate::testing::{AUTHORITY, at};
+
+fn request(names: &[&str]) -> SigningRequest {
+    let bare = PrivateKey::generate(KeyKind::P256).unwrap().request_der(None).unwrap();
+    let names = names.iter().map(|name| Name::parse(name).unwrap()).collect();
+    SigningRequest { names, ..SigningRequest::from_der(&bare).unwrap() }
+}
+
+fn judge(name: &str, changes: &Value) -> Judgement {
+    let world = world(changes);
+    let seen = Observed {
+        signer: &Signer::parse("kubeca.svc/peer").unwrap(),
+        request: &request(&[name]),
+        account: &Key::new("shop", "web"),
+        pods: &[Workload::of(loose(&world["pod"]))],
+        surroundings: &surroundings(&world),
+        authority: &AUTHORITY,
+        cluster_domain: "c",
+        always_allowed: &request(&["localhost"]).names,
+    };
+    approval::judge(&seen, at("12:00:00"))
+}
+
+#[test]
+fn an_account_has_the_names_of_its_live_pods() {
+    let (nothing, named) = (json!({}), json!({ "pod": { "spec": { "hostname": "h", "subdomain": "s" } } }));
+    let issuer = |spec: Value| json!({ "issuers": { "b": spec } });
+    for (name, changes, want) in [
+        ("localhost", &nothing, "Approve"),
+        ("fd00:0::7", &nothing, "Approve"),
+        ("fd00--7.shop.pod.c", &nothing, "Approve"),
+        ("web.shop.svc.c", &nothing, "Approve"),
+        ("10.0.0.1", &nothing, "Approve"),
+        ("h.s.shop.svc", &named, "Approve"),
+        ("spiffe://td/ns/shop/sa/web", &nothing, "Approve"),
+        ("spiffe://other/ns/shop/sa/web", &nothing, "Deny"),
+        ("web.bank.svc", &nothing, "Deny"),
+        ("web.shop.svc", &json!({ "pod": { "status": { "phase": "Failed" } } }), "Deny"),
+        ("web.shop.svc", &json!({ "services": { "web": { "selector": { "app": "db" } } } }), "Deny"),
+        ("bank.example", &json!({ "services": { "web": { "externalName": "bank.example" } } }), "Deny"),
+        ("10.0.0.1", &issuer(json!({ "policy": {} })), "Deny"),
+        ("localhost", &issuer(json!({ "profiles": ["client"] })), "Deny"),
+        ("localhost", &json!({ "issuers": { "a": { "policy": { "allowedDNSNames": [] } } } }), "Approve"),
+        ("localhost", &issuer(json!({ "profiles": ["peer", "absent"] })), "Wait"),
+        ("localhost", &issuer(json!(null)), "Wait"),
+    ] {
+        let got = judge(name, changes);
+        assert!(format!("{got:?}").starts_with(want), "{name} {changes}: {got:?}");
+    }
+    for user in ["system:node:n", "system:serviceaccount:shop", "system:serviceaccount:shop:a,b=c", "admin"] {
+        assert_eq!(approval::account(user), None);
+    }
+}
+
+#[test]
+fn the_profile_drops_kinds_and_the_request_only_shortens() {
+    let (ca, now) = (&*AUTHORITY["kubeca.svc"], at("12:00:30"));
+    let draft = |names: &[&str], seconds| {
+        content::draft(&request(names), seconds, (ca, &ca.profiles["client-24h"]), now)
+    };
+    let day = at("11:55:00") + SignedDuration::from_hours(24);
+    for (seconds, end) in [(None, day), (Some(600), at("12:10:30")), (Some(i64::MAX), day)] {
+        let (template, _) = draft(&["web.shop.svc", "a://b"], seconds).unwrap();
+        assert_eq!(
+            (template.not_before, template.not_after, template.names),
+            (at("11:55:00"), end, request(&["a://b"]).names)
+        );
+    }
+    assert!(draft(&["web.shop.svc"], None).unwrap_err().contains("no subject or name"));
+}
+
+#[test]
+fn a_wildcard_never_covers_the_webhooks_signer() {
+    let flags = crate::flags::Flags::parse_from(["p", "--csr-signers=kubeca.svc/*, a.b/c"]).csr_signer;
+    let listed = ["kubeca.svc/peer", "a.b/c", "a.b/d", "kubeca.svc/webhook"]
+        .map(|it| flags.lists(&Signer::parse(it).unwrap()));
+    assert_eq!(listed, [true, true, false, false]);
+}

@@ -1,0 +1,51 @@
+//! Signs keys that are made elsewhere: those of [`pod`]s, and those of [`general`] requests.
+//!
+//! Unlike a Certificate, a request gets one final answer. So a denial is confirmed at the API server first,
+//! and whatever can heal leaves the request pending.
+
+mod backlog;
+mod csr;
+pub(crate) mod general;
+pub(crate) mod pod;
+mod surroundings;
+#[cfg(test)]
+mod testing;
+mod workload;
+
+use std::sync::Arc;
+
+use common::process::Process;
+use common::workqueue::{self, Queue, Worker};
+use common::{ApiError, preflight::Right};
+
+use crate::cluster::Context;
+
+/// What a signer runs on, for one term as the leader.
+pub(crate) struct Term<'a> {
+    pub(crate) context: &'a Arc<Context>,
+    pub(crate) process: &'a Process,
+    pub(crate) metrics: &'a workqueue::Metrics,
+    pub(crate) concurrency: usize,
+}
+
+impl Term<'_> {
+    fn queue(&self, name: &'static str) -> (Queue, Worker) {
+        workqueue::new(name, self.process.clock.clone(), self.metrics.clone())
+    }
+}
+
+/// Why a request stays pending.
+#[derive(Debug, thiserror::Error)]
+enum Delay {
+    #[error("{0}")]
+    Waiting(String),
+    #[error(transparent)]
+    Api(#[from] ApiError),
+    #[error("cannot sign: {0}")]
+    Sign(#[from] pki::Error),
+}
+
+/// The right to act for the signer `name`, which may be `<domain>/*`.
+fn right_as(name: &str, verbs: &'static [&'static str]) -> Right {
+    Right::to_resource(api::certificates::GROUP, "signers", verbs).named(name)
+}

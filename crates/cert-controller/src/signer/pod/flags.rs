@@ -1,0 +1,86 @@
+//! The pod signer's flags, and the rights that follow from them.
+
+use api::certificates::GROUP;
+use api::podcert::{DEFAULT_SIGNER_DOMAIN, POLICY, Signer};
+use clap::Args;
+use clap::builder::BoolishValueParser;
+use common::preflight::Right;
+use k8s_openapi::api::admissionregistration::v1::{
+    ValidatingAdmissionPolicy, ValidatingAdmissionPolicyBinding,
+};
+use k8s_openapi::api::core::v1::{ConfigMap, Pod, ServiceAccount};
+
+use crate::signer::{csr, right_as};
+
+const DEFAULT_AGENT: &str = "system:serviceaccount:kubetrust-kubelet-podcert-agent:kubelet-podcert-agent";
+
+#[derive(Args, Clone, Debug)]
+#[command(next_help_heading = "Pod signer")]
+#[group(skip)]
+pub(crate) struct Flags {
+    /// Sign pods' requests, and publish trust bundles [default: once the account has the rights for that]
+    #[arg(
+        long,
+        value_name = "BOOL",
+        num_args = 0..=1,
+        require_equals = true,
+        default_missing_value = "true",
+        value_parser = BoolishValueParser::new(),
+        hide_possible_values = true
+    )]
+    enable_pod_signer: Option<bool>,
+
+    /// The labels of the CAs that sign for pods, as a comma list
+    #[arg(
+        long,
+        value_name = "DOMAINS",
+        default_value = DEFAULT_SIGNER_DOMAIN,
+        value_delimiter = ',',
+        value_parser = Signer::parse_domain
+    )]
+    pub(super) pod_signer_domains: Vec<String>,
+
+    /// The user name of kubelet-podcert-agent
+    #[arg(long, value_name = "USER", default_value = DEFAULT_AGENT)]
+    pub(crate) pod_agent_user: String,
+
+    /// Sign without the admission policy, although one node can then get the identities of another's pods
+    #[arg(long)]
+    pub(super) no_policy_check: bool,
+}
+
+impl Flags {
+    pub(crate) fn is_on(&self) -> bool {
+        self.enable_pod_signer != Some(false)
+    }
+
+    /// Only then do its rights hold up the rest: RBAC written for Certificates alone must go on working.
+    pub(crate) fn is_asked_for(&self) -> bool {
+        self.enable_pod_signer == Some(true)
+    }
+
+    pub(super) fn serves(&self, signer_name: &str) -> bool {
+        signer_name
+            .split_once('/')
+            .is_some_and(|(label, _)| self.pod_signer_domains.iter().any(|it| it == label))
+    }
+
+    pub(crate) fn rights(&self, namespace: &str) -> Vec<Right> {
+        let mut rights = vec![
+            Right::to::<Pod>(&["get"]),
+            Right::to::<ServiceAccount>(&["get"]),
+            Right::to::<ConfigMap>(&["list", "watch", "create", "patch"]).in_namespace(namespace),
+            Right::to_resource(GROUP, "podcertificaterequests", &["get", "list", "watch"]),
+            Right::to_resource(GROUP, "podcertificaterequests", &["patch"]).on_status(),
+            Right::to_resource(GROUP, "clustertrustbundles", &["list", "watch", "create", "patch"]),
+        ];
+        rights.extend(csr::rights(true));
+        let signers = self.pod_signer_domains.iter().map(|domain| format!("{domain}/*"));
+        rights.extend(signers.map(|name| right_as(&name, &["approve", "sign", "attest"])));
+        if !self.no_policy_check {
+            rights.push(Right::to::<ValidatingAdmissionPolicy>(&["list", "watch"]).named(POLICY));
+            rights.push(Right::to::<ValidatingAdmissionPolicyBinding>(&["list", "watch"]).named(POLICY));
+        }
+        rights
+    }
+}

@@ -1,0 +1,110 @@
+//! The names in a pod's certificate. They never come from what its node can write: its status and annotations.
+
+use std::collections::BTreeMap;
+
+use api::podcert::{DNS_NAMES, SERVICES};
+use common::metadata::is_dns_subdomain;
+use pki::{Name, Names};
+
+use super::plan::Observed;
+use super::{Objection, Reason};
+use crate::ca::{MAX_NAMES, Profile};
+use crate::issuer::policy::Judge;
+use crate::signer::workload::{Workload, spiffe_id};
+
+pub(super) struct Rules<'a> {
+    pub(super) profile: &'a Profile,
+    pub(super) judge: Judge<'a>,
+    pub(super) trust_domain: Option<&'a str>,
+}
+
+impl Rules<'_> {
+    fn check(&self, name: &Name) -> Result<(), String> {
+        if let Some(kind) = self.profile.excluded_kind(name) {
+            return Err(format!("profile {} allows no {kind}, such as \"{name}\"", self.profile.name));
+        }
+        self.profile.check_names(None, &Names::from_iter([name.clone()]))?;
+        self.judge.check(name).map_err(|violation| violation.detail())
+    }
+}
+
+pub(super) fn build(
+    seen: &Observed<'_>,
+    pod: &Workload,
+    annotations: &BTreeMap<String, String>,
+    rules: &Rules<'_>,
+) -> Result<Names, Objection> {
+    if let Some(key) = annotations.keys().find(|key| ![SERVICES, DNS_NAMES].contains(&key.as_str())) {
+        return Err(Reason::InvalidUnverifiedUserAnnotations
+            .deny(format!("userAnnotations: {key:?} is unknown; the keys are {SERVICES} and {DNS_NAMES}")));
+    }
+    let namespace = pod.key.namespace();
+    let mut required: Vec<Name> =
+        rules.trust_domain.iter().map(|it| spiffe_id(it, namespace, &pod.account)).collect();
+    for entry in entries(annotations.get(DNS_NAMES)) {
+        required.push(requested_name(entry, pod, rules)?);
+    }
+    let mut derived = Vec::new();
+    if let listed @ Some(_) = annotations.get(SERVICES) {
+        for entry in entries(listed) {
+            required.extend(requested_service(entry, seen, pod)?);
+        }
+    } else if rules.profile.usages.authenticates_servers() {
+        let selecting = seen.surroundings.services.iter().filter(|(_, service)| service.selects(&pod.labels));
+        derived.extend(
+            selecting.flat_map(|(name, service)| pod.names_through(name, service, seen.cluster_domain)),
+        );
+    }
+
+    let deny = |why: String| Reason::NameNotAllowed.deny(why);
+    if required.len() + derived.len() > MAX_NAMES {
+        return Err(deny(format!("there are more than {MAX_NAMES} names; choose fewer with {SERVICES}")));
+    }
+    required.iter().try_for_each(|name| rules.check(name)).map_err(deny)?;
+    let names: Names =
+        required.into_iter().chain(derived.into_iter().filter(|it| rules.check(it).is_ok())).collect();
+    if names.as_slice().is_empty() {
+        return Err(deny(
+            "the pod has no name; give the issuer a spiffe.trustDomain, or the pod a Service".into(),
+        ));
+    }
+    Ok(names)
+}
+
+fn entries(list: Option<&String>) -> impl Iterator<Item = &str> {
+    list.into_iter().flat_map(|list| list.split(',')).map(str::trim).filter(|entry| !entry.is_empty())
+}
+
+fn requested_name(entry: &str, pod: &Workload, rules: &Rules<'_>) -> Result<Name, Objection> {
+    let text = entry.replace("${POD_NAME}", pod.key.name()).replace("${NAMESPACE}", pod.key.namespace());
+    if text.contains("${") {
+        return Err(Reason::InvalidUnverifiedUserAnnotations.deny(format!(
+            "{DNS_NAMES}: {entry:?} has a placeholder besides ${{POD_NAME}} and ${{NAMESPACE}}"
+        )));
+    }
+    let problem = match Name::parse(&text) {
+        Ok(name @ Name::Dns(_)) if rules.judge.has_dns_rules() => return Ok(name),
+        Ok(Name::Dns(_)) => {
+            "a pod may ask for names only where the issuer has policy.allowedDNSNames".to_owned()
+        }
+        Ok(_) => format!("{text:?} is not a DNS name"),
+        Err(error) => error.to_string(),
+    };
+    Err(Reason::NameNotAllowed.deny(format!("{DNS_NAMES}: {problem}")))
+}
+
+fn requested_service(name: &str, seen: &Observed<'_>, pod: &Workload) -> Result<Vec<Name>, Objection> {
+    match seen.surroundings.services.get(name) {
+        Some(service) if service.selects(&pod.labels) => {
+            Ok(pod.names_through(name, service, seen.cluster_domain))
+        }
+        Some(_) => {
+            Err(Reason::NameNotAllowed.deny(format!("{SERVICES}: Service {name} does not select the pod")))
+        }
+        None if is_dns_subdomain(name) && !name.contains('.') => {
+            Err(Objection::Delayed(format!("{SERVICES}: there is no Service {name}; create it")))
+        }
+        None => Err(Reason::InvalidUnverifiedUserAnnotations
+            .deny(format!("{SERVICES}: {name:?} is not a Service's name"))),
+    }
+}

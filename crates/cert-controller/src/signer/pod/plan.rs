@@ -1,0 +1,199 @@
+//! Decides a pod's request. The order of the checks is the policy.
+
+use std::sync::Arc;
+
+use api::podcert::{DEFAULT_EXPIRATION_SECONDS, DRIVER, Declaration, Signer};
+use common::conditions::api_time;
+use jiff::{SignedDuration, Timestamp};
+use pki::{KeyKind, PublicKey, Role, Template};
+use serde::Deserialize;
+use serde_json::Value;
+
+use super::claim::{Claim, Place};
+use super::{Objection, Reason, names};
+use crate::ca::{Authority, Ca, Profile};
+use crate::issuer::Offer;
+use crate::issuer::policy::{Judge, Requester};
+use crate::signer::surroundings::Surroundings;
+use crate::signer::workload::Workload;
+
+/// The API server refuses a start that is five minutes from its clock, which rules out a profile's backdating.
+const BACKDATE: SignedDuration = SignedDuration::from_secs(60);
+/// The API server refuses less.
+const SHORTEST_LIFETIME: SignedDuration = SignedDuration::from_hours(1);
+
+pub(super) struct Observed<'a> {
+    pub(super) claim: &'a Claim,
+    /// Since when the admission policy has been in force, unless that is waived.
+    pub(super) policy_since: Option<Timestamp>,
+    pub(super) pod: Option<&'a Workload>,
+    /// The UID of the account that the claim names, if it names one that exists.
+    pub(super) account_uid: Option<&'a str>,
+    pub(super) surroundings: &'a Surroundings,
+    pub(super) authority: &'a Authority,
+    pub(super) cluster_domain: &'a str,
+}
+
+/// A certificate that the pod may have.
+#[derive(Debug)]
+pub(super) struct Grant {
+    pub(super) ca: Arc<Ca>,
+    pub(super) key: PublicKey,
+    pub(super) template: Template,
+}
+
+pub(super) fn plan(seen: &Observed<'_>, now: Timestamp) -> Result<Grant, Objection> {
+    let claim = seen.claim;
+    let pod = identify(seen).map_err(|why| Reason::PodMismatch.deny(format!("Pod {} {why}", claim.pod)))?;
+    let declared = declaration(claim, pod).ok_or_else(|| {
+        Reason::SignerNotRequested.deny(format!("Pod {} has no such volume for {}", claim.pod, claim.signer))
+    })?;
+    check_admitted(seen)?;
+
+    let namespace = seen.surroundings.namespace.as_ref();
+    let namespace =
+        namespace.ok_or_else(|| Objection::Delayed("the namespace has not been seen yet".into()))?;
+    let who = Requester {
+        object: &pod.key,
+        account: Some(&pod.account),
+        namespace_labels: &namespace.labels,
+        cluster_domain: seen.cluster_domain,
+        trust_domains: &seen.surroundings.trust_domains(),
+    };
+    let (offer, profile, judge) = choose_issuer(seen, &who, now)?;
+
+    let Some((
+        key,
+        kind @ (KeyKind::P256 | KeyKind::P384 | KeyKind::P521 | KeyKind::Ed25519 | KeyKind::Rsa(3072 | 4096)),
+    )) = claim.key.as_ref().and_then(|key| Some((key, key.kind()?)))
+    else {
+        return Err(Reason::UnsupportedKeyType
+            .deny("the key must be RSA of 3072 or 4096 bits, ECDSA on P-256, P-384 or P-521, or Ed25519"));
+    };
+    let rules =
+        names::Rules { profile, judge, trust_domain: offer.spec.spiffe.as_ref().map(|it| &*it.trust_domain) };
+    let names = names::build(seen, pod, &declared.annotations, &rules)?;
+
+    let longest = offer.longest_lifetime(profile);
+    if longest < SHORTEST_LIFETIME {
+        let longest = api::duration::format(longest);
+        return Err(Reason::LifetimeTooShort.deny(format!(
+            "the profile's expiry and the issuer's maxDuration allow {longest}, but a pod needs 1h"
+        )));
+    }
+    let ca_end = offer.ca.chain.not_after();
+    if ca_end.duration_since(now) < SHORTEST_LIFETIME {
+        return Err(Objection::Delayed(format!("the CA ends at {ca_end}, in less than 1h; renew the CA")));
+    }
+    let asked = declared.max_expiration_seconds.min(claim.max_seconds.unwrap_or(i64::MAX));
+    let not_before = api_time(now).0 - BACKDATE;
+    let template = Template {
+        common_name: None,
+        names,
+        usages: profile.usages.for_tls(kind),
+        role: Role::Leaf,
+        not_before,
+        not_after: (not_before + SignedDuration::from_secs(asked.min(longest.as_secs()))).min(ca_end),
+        links: offer.ca.links.clone(),
+    };
+    Ok(Grant { ca: offer.ca.clone(), key: key.clone(), template })
+}
+
+/// The policy cannot see Pods. Only this keeps a node from asking, as itself, for another node's pod.
+fn identify<'a>(seen: &Observed<'a>) -> Result<&'a Workload, String> {
+    let (claim, pod) = (seen.claim, seen.pod.ok_or("does not exist")?);
+    let is_its_account =
+        |(name, uid): &(String, String)| *name == pod.account && Some(uid.as_str()) == seen.account_uid;
+    if pod.uid != claim.pod_uid {
+        Err("has another UID".to_owned())
+    } else if pod.node != claim.node || pod.node.is_empty() {
+        Err(format!("is not on node {}", claim.node))
+    } else if pod.is_mirror {
+        Err("is a mirror pod".to_owned())
+    } else if pod.account.is_empty() || !claim.account.as_ref().is_none_or(is_its_account) {
+        Err("has another ServiceAccount, or that no longer exists".to_owned())
+    } else if pod.is_finished {
+        Err("has finished".to_owned())
+    } else {
+        Ok(pod)
+    }
+}
+
+/// What the pod itself asks of the claim's signer, in the claim's place.
+fn declaration(claim: &Claim, pod: &Workload) -> Option<Declaration> {
+    let declared: Vec<Declaration> = match &claim.place {
+        Place::Volume(name) => {
+            let csi = &pod.volumes.iter().find(|volume| volume["name"] == **name)?["csi"];
+            let attributes = Deserialize::deserialize(&csi["volumeAttributes"]).ok()?;
+            Declaration::of_volume(&attributes).into_iter().filter(|_| csi["driver"] == DRIVER).collect()
+        }
+        Place::Projection(annotations) => {
+            let sources = pod.volumes.iter().filter_map(|volume| volume["projected"]["sources"].as_array());
+            let all = sources.flatten().filter_map(|source| projection(&source["podCertificate"]));
+            all.filter(|it| it.annotations == *annotations).collect()
+        }
+    };
+    declared.into_iter().filter(|it| it.signer == claim.signer).max_by_key(|it| it.max_expiration_seconds)
+}
+
+fn projection(source: &Value) -> Option<Declaration> {
+    Some(Declaration {
+        signer: Signer::parse(source["signerName"].as_str()?)?,
+        max_expiration_seconds: source["maxExpirationSeconds"].as_i64().unwrap_or(DEFAULT_EXPIRATION_SECONDS),
+        annotations: Option::deserialize(&source["userAnnotations"]).ok()?.unwrap_or_default(),
+    })
+}
+
+/// A request from a time without the policy could be any node's. The agent asks again after a denial, whereas
+/// a kubelet does so only once its request has been swept away.
+fn check_admitted(seen: &Observed<'_>) -> Result<(), Objection> {
+    let why = "the request is older than the admission policy, so nothing vouches for its node";
+    match (seen.claim.admitted_at.zip(seen.policy_since), &seen.claim.place) {
+        (Some((made, since)), Place::Volume(_)) if made <= since => Err(Reason::PredatesPolicy.deny(why)),
+        (Some((made, since)), Place::Projection(_)) if made <= since => Err(Objection::Delayed(format!(
+            "{why}; recreate the pod, or wait 30 minutes for the kubelet's next"
+        ))),
+        _ => Ok(()),
+    }
+}
+
+/// The first issuer that has the label, exposes the profile and selects the namespace.
+fn choose_issuer<'a>(
+    seen: &'a Observed<'a>,
+    who: &'a Requester<'a>,
+    now: Timestamp,
+) -> Result<(Offer<'a>, &'a Profile, Judge<'a>), Objection> {
+    let signer = &seen.claim.signer;
+    let served = seen.authority.get(&signer.label).map(|ca| ca.profiles.contains_key(&signer.profile));
+    let (mut has_label, mut outside, mut unjudged) = (false, None, None);
+    for (name, issuer) in seen.surroundings.issuers_on(signer) {
+        has_label = true;
+        let listed = &issuer.spec.profiles;
+        if !(listed.contains(&signer.profile) || listed.is_empty() && served != Some(false)) {
+            continue;
+        }
+        let unready = |why: &dyn ToString| {
+            Objection::Delayed(format!("ClusterIssuer {name} is not ready: {}", why.to_string()))
+        };
+        match issuer.policy.as_ref().map(|policy| policy.admit(who)) {
+            Err(why) => unjudged = unjudged.or_else(|| Some(unready(why))),
+            Ok(Err(violation)) => outside = outside.or(Some((name, violation))),
+            Ok(Ok(judge)) => {
+                let offer = issuer.offer(seen.authority, now).map_err(|why| unready(&why))?;
+                if let Some(profile) = offer.ca.profiles.get(&signer.profile) {
+                    return Ok((offer, profile, judge));
+                }
+            }
+        }
+    }
+    let Signer { label, profile } = signer;
+    Err(match (unjudged, outside) {
+        (Some(delay), _) => delay,
+        (_, Some((name, why))) => {
+            Reason::NamespaceNotAllowed.deny(format!("ClusterIssuer {name}: {}", why.detail()))
+        }
+        _ if has_label => Reason::ProfileNotAllowed
+            .deny(format!("signerName: no ClusterIssuer on CA {label} offers a profile {profile:?}")),
+        _ => Objection::Delayed(format!("no ClusterIssuer has the issuerLabel {label}; create one")),
+    })
+}

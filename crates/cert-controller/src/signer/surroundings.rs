@@ -1,0 +1,61 @@
+//! What decides, besides the requester, which names a namespace may have.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+
+use api::kubeca::ClusterIssuer;
+use api::podcert::Signer;
+use common::{ApiError, Attempt, Collection, Key, Object, Selection};
+use k8s_openapi::api::core::v1;
+use kube::api::ListParams;
+use kube::{Client, ResourceExt};
+
+use crate::cluster::{Cluster, Namespace, Service};
+use crate::issuer::Issuer;
+
+#[derive(Default)]
+pub(super) struct Surroundings {
+    pub(super) namespace: Option<Arc<Namespace>>,
+    /// By name.
+    pub(super) issuers: BTreeMap<String, Arc<Issuer>>,
+    /// Those of the namespace, by name.
+    pub(super) services: BTreeMap<String, Arc<Service>>,
+}
+
+impl Surroundings {
+    pub(super) fn cached(cluster: &Cluster, namespace: &str) -> Self {
+        let service = |key: Key| Some((key.name().to_owned(), cluster.services.get(&key)?));
+        Self {
+            namespace: cluster.namespaces.get(&Key::global(namespace)),
+            issuers: cluster.issuers.all().into_iter().map(|(key, it)| (key.name().to_owned(), it)).collect(),
+            services: cluster.services.keys_in(namespace).into_iter().filter_map(service).collect(),
+        }
+    }
+
+    pub(super) async fn live(client: &Client, namespace: &str) -> Result<Self, ApiError> {
+        let namespaces =
+            Collection::of::<v1::Namespace>(client).list(&Selection::only(&Key::global(namespace))).await?;
+        let inside = Selection { namespace: namespace.to_owned(), ..Selection::default() };
+        let services = Collection::of::<v1::Service>(client).list(&inside).await?;
+        let issuers = Object::<ClusterIssuer>::api(client, "").list(&ListParams::default()).await;
+        let issuers = issuers.attempt("list", "ClusterIssuers")?;
+        Ok(Self {
+            namespace: namespaces.into_iter().next().map(|it| Namespace::summarise(it).into()),
+            issuers: issuers.into_iter().map(|it| (it.name_any(), Issuer::summarise(it).into())).collect(),
+            services: services.into_iter().map(|it| (it.name_any(), Service::summarise(it).into())).collect(),
+        })
+    }
+
+    /// The issuers on the signer's CA, by name.
+    pub(super) fn issuers_on<'a>(
+        &'a self,
+        signer: &'a Signer,
+    ) -> impl Iterator<Item = (&'a String, &'a Issuer)> {
+        let all = self.issuers.iter().map(|(name, issuer)| (name, &**issuer));
+        all.filter(|(_, issuer)| issuer.spec.issuer_label == signer.label && !issuer.identity.deleting)
+    }
+
+    pub(super) fn trust_domains(&self) -> Vec<String> {
+        self.issuers.values().filter_map(|issuer| issuer.trust_domain()).map(str::to_owned).collect()
+    }
+}

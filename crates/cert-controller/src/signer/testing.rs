@@ -1,0 +1,41 @@
+//! Fixtures for the signers' unit tests.
+
+use std::sync::Arc;
+
+use common::{Any, Object};
+use serde_json::{Value, json};
+
+use super::surroundings::Surroundings;
+use crate::cluster::{Namespace, Service};
+use crate::testing::{issuer, merged};
+
+/// Pod `shop/web-0` behind Service `web`, and the issuer `b`, after the merge patch `changes`.
+pub(super) fn world(changes: &Value) -> Value {
+    let volume =
+        json!({ "driver": "podcert.kubetrust.io", "volumeAttributes": { "signerName": "kubeca.svc/peer" } });
+    let world = json!({
+        "pod": {
+            "metadata": { "namespace": "shop", "name": "web-0", "uid": "1", "labels": { "app": "web" } },
+            "spec": { "nodeName": "n", "serviceAccountName": "web", "volumes": [{ "name": "id", "csi": volume }] },
+            "status": { "podIPs": [{ "ip": "fd00::7" }] },
+        },
+        "services": { "web": { "selector": { "app": "web" }, "clusterIPs": ["10.0.0.1"] } },
+        "issuers": { "b": { "spiffe": { "trustDomain": "td" } } },
+    });
+    merged(world, changes)
+}
+
+pub(super) fn loose(json: &Value) -> Object<Any> {
+    serde_json::from_value(json.clone()).unwrap()
+}
+
+pub(super) fn surroundings(world: &Value) -> Surroundings {
+    let each = |name: &str| world[name].as_object().cloned().unwrap_or_default().into_iter();
+    Surroundings {
+        namespace: Some(Arc::new(Namespace::default())),
+        issuers: each("issuers").map(|(name, spec)| (name, issuer(spec).into())).collect(),
+        services: each("services")
+            .map(|(name, spec)| (name, Service::summarise(loose(&json!({ "spec": spec }))).into()))
+            .collect(),
+    }
+}

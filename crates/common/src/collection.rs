@@ -1,0 +1,137 @@
+//! The objects of a kind whose version is known only at run time.
+
+use std::fmt;
+use std::sync::Arc;
+
+use kube::api::{ApiResource, ListParams, Patch, PatchParams, PostParams};
+use kube::core::{GroupVersionKind, Request};
+use kube::{Api, Client, Resource};
+use serde_json::Value;
+
+use crate::{Any, ApiError, Attempt, Key, Object};
+
+/// Which objects a list or a watch takes. An empty field narrows nothing.
+#[derive(Clone, Debug, Default)]
+pub struct Selection {
+    /// Their namespace.
+    pub namespace: String,
+    /// A label selector.
+    pub labels: String,
+    /// A field selector.
+    pub fields: String,
+}
+
+impl Selection {
+    /// One object alone. RBAC can grant a watch of that by name.
+    pub fn only(key: &Key) -> Self {
+        let (namespace, fields) = (key.namespace().to_owned(), format!("metadata.name={}", key.name()));
+        Self { namespace, fields, ..Self::default() }
+    }
+
+    pub(crate) fn selectors(&self) -> (Option<String>, Option<String>) {
+        [&self.labels, &self.fields].map(|text| Some(text.clone()).filter(|text| !text.is_empty())).into()
+    }
+}
+
+/// One kind at one version, on one API server.
+#[derive(Clone)]
+pub struct Collection {
+    client: Client,
+    resource: Arc<ApiResource>,
+}
+
+impl Collection {
+    /// The objects of `K`.
+    pub fn of<K: Resource<DynamicType = ()>>(client: &Client) -> Self {
+        Self { client: client.clone(), resource: ApiResource::erase::<K>(&()).into() }
+    }
+
+    /// The objects of a kind whose plural follows the usual rule.
+    pub fn new(client: &Client, group: &str, version: &str, kind: &str) -> Self {
+        let resource = ApiResource::from_gvk(&GroupVersionKind::gvk(group, version, kind));
+        Self { client: client.clone(), resource: resource.into() }
+    }
+
+    /// Such as `v1beta1`.
+    pub fn version(&self) -> &str {
+        &self.resource.version
+    }
+
+    /// The same kind at another version.
+    #[must_use]
+    pub fn at(&self, version: &str) -> Self {
+        Self::new(&self.client, &self.resource.group, version, &self.resource.kind)
+    }
+
+    /// Asks for the resource itself: a version can be served without all of its kinds.
+    pub(crate) async fn is_served(&self) -> Result<bool, ApiError> {
+        let ApiResource { api_version, plural, .. } = &*self.resource;
+        match self.client.list_api_group_resources(api_version).await.attempt("discover", api_version) {
+            Ok(served) => Ok(served.resources.iter().any(|resource| resource.name == *plural)),
+            Err(error) if error.is_not_found() => Ok(false),
+            Err(error) => Err(error),
+        }
+    }
+
+    pub(crate) fn api(&self, namespace: &str) -> Api<Object<Any>> {
+        match namespace {
+            "" => Api::all_with(self.client.clone(), &*self.resource),
+            _ => Api::namespaced_with(self.client.clone(), namespace, &*self.resource),
+        }
+    }
+
+    /// Reads one from the API server.
+    pub async fn read(&self, key: &Key) -> Result<Option<Object<Any>>, ApiError> {
+        self.api(key.namespace()).get_opt(key.name()).await.attempt("read", self.describe(key))
+    }
+
+    /// Reads some from the API server, in one piece.
+    pub async fn list(&self, selection: &Selection) -> Result<Vec<Object<Any>>, ApiError> {
+        let (label_selector, field_selector) = selection.selectors();
+        let params = ListParams { label_selector, field_selector, ..ListParams::default() };
+        Ok(self.api(&selection.namespace).list(&params).await.attempt("list", &self.resource.plural)?.items)
+    }
+
+    /// Creates one from `body`, which holds its name. It is a conflict if one exists.
+    pub async fn create(&self, key: &Key, body: &Value) -> Result<Object<Any>, ApiError> {
+        self.post(key, body, false).await
+    }
+
+    /// Asks whether a create would be admitted, and stores nothing.
+    pub async fn try_out(&self, key: &Key, body: &Value) -> Result<(), ApiError> {
+        self.post(key, body, true).await.map(drop)
+    }
+
+    async fn post(&self, key: &Key, body: &Value, dry_run: bool) -> Result<Object<Any>, ApiError> {
+        let requests = Request::new(self.api(key.namespace()).resource_url());
+        let params = PostParams { dry_run, field_manager: None };
+        let outcome = match requests.create(&params, body.to_string().into_bytes()) {
+            Ok(request) => self.client.request(request).await,
+            Err(error) => Err(kube::Error::BuildRequest(error)),
+        };
+        outcome.attempt("create", self.describe(key))
+    }
+
+    /// Sends a merge patch. If that names a `resourceVersion`, any other is a conflict.
+    pub async fn update(&self, key: &Key, patch: &Value) -> Result<Object<Any>, ApiError> {
+        let (api, params) = (self.api(key.namespace()), PatchParams::default());
+        api.patch(key.name(), &params, &Patch::Merge(patch)).await.attempt("update", self.describe(key))
+    }
+
+    /// The same on a subresource, such as `status`.
+    pub async fn update_part(&self, key: &Key, part: &str, patch: &Value) -> Result<Object<Any>, ApiError> {
+        let (api, params) = (self.api(key.namespace()), PatchParams::default());
+        let outcome = api.patch_subresource(part, key.name(), &params, &Patch::Merge(patch)).await;
+        outcome.attempt(&format!("write the {part} of"), self.describe(key))
+    }
+
+    fn describe(&self, key: &Key) -> impl fmt::Display {
+        fmt::from_fn(move |f| write!(f, "{} {key}", self.resource.kind))
+    }
+}
+
+impl fmt::Display for Collection {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(&self.resource.kind)
+    }
+}

@@ -1,0 +1,136 @@
+//! Keeps the driver's sockets in place, and registered with the kubelet.
+
+use std::fs::{self, File};
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+use std::time::Duration;
+
+use anyhow::{Context, Result, anyhow, bail, ensure};
+use api::podcert::DRIVER;
+use common::process::{Obstacle, Process};
+use tokio::sync::mpsc;
+use tokio::time::sleep;
+use tonic::transport::Server;
+use tonic::{Request, Response, Status};
+use tracing::{info, warn};
+
+use super::driver::Driver;
+use super::proto::csi::identity_server::IdentityServer;
+use super::proto::csi::node_server::NodeServer;
+use super::proto::registration::registration_server::{Registration, RegistrationServer};
+use super::proto::registration::{Nothing, Outcome, Plugin};
+use super::socket::Socket;
+use crate::volume::Volumes;
+
+/// On this socket the kubelet sends its percent-encoded path as `:authority`. The h2 crate resets such a
+/// stream, unless every `%` comes before an `@` and so reads as a user's name.
+const REGISTRATION_SOCKET: &str = "podcert@kubetrust.io-reg.sock";
+const SOCKET_CHECK: Duration = Duration::from_secs(2);
+const FIRST_PAUSE: Duration = Duration::from_millis(500);
+const LONGEST_PAUSE: Duration = Duration::from_secs(30);
+
+/// Where the two sockets go.
+pub(crate) struct Sockets {
+    endpoint: PathBuf,
+    registration: PathBuf,
+    lock: File,
+}
+
+impl Sockets {
+    pub(crate) fn under(root: &Path) -> Result<Self> {
+        ensure!(root.is_absolute(), "must be an absolute path");
+        for name in ["pods", "plugins", "plugins_registry"] {
+            ensure!(root.join(name).is_dir(), "it has no folder {name}, so it is not a kubelet's");
+        }
+        let own = root.join("plugins").join(DRIVER);
+        let lock = fs::create_dir_all(&own).and_then(|()| File::create(own.join("lock")));
+        Ok(Self {
+            lock: lock.with_context(|| format!("cannot write in {}", own.display()))?,
+            endpoint: own.join("csi.sock"),
+            registration: root.join("plugins_registry").join(REGISTRATION_SOCKET),
+        })
+    }
+
+    /// Makes this the node's only agent. The successor of a pod that was deleted by force can overlap with it.
+    pub(crate) fn claim(&self) -> Result<(), String> {
+        self.lock.try_lock().map_err(|error| format!("another agent seems to run on this node: {error}"))
+    }
+}
+
+/// Serves for ever. The program is unready while the kubelet has not confirmed the registration.
+pub(crate) async fn serve(process: &Process, sockets: &Sockets, node: &str, volumes: Arc<Volumes>) {
+    let driver = Driver { node: node.to_owned(), volumes };
+    let awaited =
+        format!("the kubelet has not registered {}; see --kubelet-root", sockets.registration.display());
+    let (mut pause, mut obstacle) = (FIRST_PAUSE, Some(process.unready(awaited)));
+    loop {
+        let Err(error) = listen(sockets, &driver, &mut obstacle).await;
+        warn!("listening anew: {error:#}");
+        let was_registered = obstacle.replace(process.unready(format!("{error:#}"))).is_none();
+        pause = if was_registered { FIRST_PAUSE } else { LONGEST_PAUSE.min(pause * 2) };
+        sleep(pause).await;
+    }
+}
+
+/// A new socket is what makes the kubelet try again. Calls that are under way outlast the old one.
+async fn listen(
+    sockets: &Sockets,
+    driver: &Driver,
+    obstacle: &mut Option<Obstacle>,
+) -> Result<std::convert::Infallible> {
+    sockets.endpoint.parent().map(fs::create_dir_all).transpose()?;
+    let (endpoint, registration) = (Socket::bind(&sockets.endpoint)?, Socket::bind(&sockets.registration)?);
+    let (sender, mut outcomes) = mpsc::unbounded_channel();
+    let registrar = Registrar { endpoint: sockets.endpoint.display().to_string(), outcomes: sender };
+    let csi = Server::builder()
+        .add_service(IdentityServer::new(driver.clone()))
+        .add_service(NodeServer::new(driver.clone()));
+    let plugin = Server::builder().add_service(RegistrationServer::new(registrar));
+    let hear = async {
+        while let Some(outcome) = outcomes.recv().await {
+            ensure!(outcome.plugin_registered, "the kubelet refused the registration: {}", outcome.error);
+            info!("registered with the kubelet");
+            *obstacle = None;
+        }
+        Ok(())
+    };
+    let vanish = async {
+        while endpoint.is_in_place() && registration.is_in_place() {
+            sleep(SOCKET_CHECK).await;
+        }
+        Err(anyhow!("a socket was removed"))
+    };
+    tokio::select! {
+        ended = csi.serve_with_incoming(endpoint.connections()) => ended?,
+        ended = plugin.serve_with_incoming(registration.connections()) => ended?,
+        ended = hear => ended?,
+        ended = vanish => ended?,
+    }
+    bail!("a socket stopped accepting")
+}
+
+struct Registrar {
+    endpoint: String,
+    outcomes: mpsc::UnboundedSender<Outcome>,
+}
+
+#[tonic::async_trait]
+impl Registration for Registrar {
+    async fn get_info(&self, _: Request<Nothing>) -> Result<Response<Plugin>, Status> {
+        Ok(Response::new(Plugin {
+            r#type: "CSIPlugin".to_owned(),
+            name: DRIVER.to_owned(),
+            endpoint: self.endpoint.clone(),
+            supported_versions: vec!["1.0.0".to_owned()],
+        }))
+    }
+
+    async fn notify_registration_status(
+        &self,
+        request: Request<Outcome>,
+    ) -> Result<Response<Nothing>, Status> {
+        // Nobody listens if the socket has been replaced meanwhile, and then the kubelet starts over.
+        let _ = self.outcomes.send(request.into_inner());
+        Ok(Nothing {}.into())
+    }
+}

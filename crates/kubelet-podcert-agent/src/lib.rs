@@ -1,0 +1,42 @@
+//! Gives each pod on a node a key and certificate of its own, as a CSI volume.
+//!
+//! It watches the node's [`pods`], its own [`requests`] and the ConfigMap of [`roots`]. The [`manager`] keeps a
+//! credential for each volume, [`volume`] keeps the files in step with it, and [`csi`] answers the kubelet.
+//!
+//! What must stay true:
+//!
+//! - A key exists only in this process and in its volume's tmpfs.
+//! - A volume's files change all at once, and no failure removes a pair that is in place.
+//! - The volumes are the only state, so a restart asks for nothing.
+//! - A publish that fails leaves nothing mounted.
+
+mod attributes;
+mod changes;
+mod csi;
+mod flags;
+mod manager;
+mod metrics;
+mod pods;
+mod program;
+mod requests;
+mod roots;
+#[cfg(test)]
+mod testing;
+mod volume;
+
+use std::process::ExitCode;
+
+use common::{Clock, process};
+
+use crate::flags::{Command, Flags};
+
+const PROGRAM: &str = "kubelet-podcert-agent";
+
+/// Runs the program with the process's command line, on `clock`.
+pub fn main(clock: Clock) -> ExitCode {
+    let flags: Flags = process::parse();
+    match flags.command {
+        Some(Command::Crds) => ExitCode::SUCCESS,
+        None => process::run(&flags.process, program::run(&flags, clock)),
+    }
+}

@@ -1,0 +1,62 @@
+//! A key with its certificate, and the checks on what a signer sends.
+
+use api::podcert::refresh_time;
+use jiff::{SignedDuration, Timestamp};
+use pki::{Certificate, PrivateKey};
+use zeroize::Zeroizing;
+
+/// Keeps pods that started together from refreshing together.
+const REFRESH_JITTER: SignedDuration = SignedDuration::from_mins(5);
+/// A node whose clock is hours ahead finds each new certificate due already, and must not ask in a loop.
+const LEAST_REST: (SignedDuration, SignedDuration) =
+    (SignedDuration::from_secs(10), SignedDuration::from_mins(5));
+/// Far more than ten CAs and a leaf with a thousand names.
+const MAX_CHAIN_BYTES: usize = 512 << 10;
+
+#[derive(Clone, PartialEq)]
+pub(crate) struct Credential {
+    /// PKCS#8 PEM. Like the chain, it is empty if it was resumed from a volume that has no file for it.
+    pub(crate) key: Zeroizing<Vec<u8>>,
+    /// The leaf and its intermediates, as PEM.
+    pub(crate) chain: Vec<u8>,
+    pub(crate) refresh_at: Timestamp,
+    pub(crate) not_after: Timestamp,
+}
+
+impl Credential {
+    /// Takes a signer's chain for `key`, or says what is wrong with it.
+    pub(super) fn accept(
+        key: &PrivateKey,
+        chain: &[u8],
+        begin_refresh_at: Option<Timestamp>,
+        now: Timestamp,
+    ) -> Result<Self, String> {
+        if chain.len() > MAX_CHAIN_BYTES {
+            return Err("the chain is larger than 512 KiB".to_owned());
+        }
+        let chain =
+            Certificate::all_from_pem(chain).map_err(|error| format!("the chain is unreadable: {error}"))?;
+        let leaf = chain.first().filter(|leaf| leaf.public_key().is(key.public()));
+        let leaf = leaf.ok_or("the certificate is for another key")?;
+        let not_after = leaf.not_after();
+        if not_after <= now {
+            return Err(format!("the certificate ended at {not_after}, and this node's clock says {now:.0}"));
+        }
+        let begin = begin_refresh_at.filter(|time| *time < not_after);
+        let begin = begin.unwrap_or_else(|| refresh_time(leaf.not_before(), not_after));
+        let spread = jitter(leaf.serial(), REFRESH_JITTER.min(not_after.duration_since(begin) / 2));
+        let rest = (not_after.duration_since(now) / 2).clamp(LEAST_REST.0, LEAST_REST.1);
+        Ok(Self {
+            key: key.to_pkcs8_pem().map_err(|error| error.to_string())?,
+            chain: chain.iter().map(Certificate::to_pem).collect::<Vec<_>>().concat().into(),
+            refresh_at: (begin + spread).max(now + rest),
+            not_after,
+        })
+    }
+}
+
+/// A part of `limit` that is as good as random, but follows from `seed`.
+pub(super) fn jitter(seed: &[u8], limit: SignedDuration) -> SignedDuration {
+    let [high, low, ..] = pki::sha256(seed);
+    limit / 0x1_0000 * i32::from(u16::from_be_bytes([high, low]))
+}

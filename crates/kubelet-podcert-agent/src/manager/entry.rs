@@ -1,0 +1,260 @@
+//! The state machine of one source. It does no I/O, and time is an argument.
+//!
+//! | State | `held` | `attempt` |
+//! |---|---|---|
+//! | Initial | no | `Idle` |
+//! | Wait | no | `Waiting` |
+//! | Fresh | yes | `Idle` |
+//! | WaitRefresh | yes | `Waiting` |
+//! | Denied, Failed | either | `Refused` |
+
+use std::sync::Arc;
+
+use jiff::{SignedDuration, Timestamp};
+use pki::PrivateKey;
+
+use super::credential::jitter;
+use super::{Absent, Credential};
+use crate::requests::{Answer, request_name};
+
+/// A request that the watch has not shown by now was deleted before it could.
+const UNSEEN_PATIENCE: SignedDuration = SignedDuration::from_mins(10);
+const UNSEEN_JITTER: SignedDuration = SignedDuration::from_mins(5);
+/// Kubernetes sweeps PodCertificateRequests from this age, but keeps CertificateSigningRequests for a day.
+const PENDING_PATIENCE: SignedDuration = SignedDuration::from_mins(15);
+/// Keeps whatever deletes requests from driving a loop.
+const PAUSE_AFTER_LOSS: SignedDuration = SignedDuration::from_secs(1);
+const FIRST_RETRY: SignedDuration = SignedDuration::from_mins(1);
+const LONGEST_RETRY: SignedDuration = SignedDuration::from_mins(10);
+const OVERDUE: SignedDuration = SignedDuration::from_mins(10);
+
+pub(super) struct Entry {
+    pub(super) signer: String,
+    held: Option<Held>,
+    attempt: Attempt,
+    /// No request is begun before this.
+    quiet_until: Timestamp,
+    /// Since the last certificate.
+    refusals: u32,
+}
+
+struct Held {
+    credential: Arc<Credential>,
+    said_overdue: bool,
+    said_expired: bool,
+}
+
+enum Attempt {
+    Idle,
+    Waiting(Box<Request>),
+    Refused(Absent),
+}
+
+struct Request {
+    key: Arc<PrivateKey>,
+    name: String,
+    begun: Timestamp,
+    /// When it was created, or why it has not been.
+    sent: Result<Timestamp, String>,
+    /// Where it was last sent or seen.
+    api: &'static str,
+    seen: Seen,
+}
+
+/// What the watch has shown of a request.
+#[derive(Clone, Debug, PartialEq)]
+pub(super) enum Seen {
+    Nothing,
+    Present(Answer),
+    Deleted,
+}
+
+/// What a pass must do next.
+pub(super) enum Step {
+    Rest(Timestamp),
+    MakeKey,
+    /// Create the request for this key. That may have been tried before.
+    Send(Arc<PrivateKey>),
+}
+
+/// What a pass must report.
+#[derive(Debug, PartialEq)]
+pub(super) enum Notice {
+    /// A request has come to this end.
+    Ended {
+        api: &'static str,
+        result: &'static str,
+    },
+    Issued {
+        took: SignedDuration,
+    },
+    /// An event on the Pod.
+    Warning(&'static str, String),
+}
+
+impl Entry {
+    pub(super) fn new(signer: String) -> Self {
+        Self { signer, held: None, attempt: Attempt::Idle, quiet_until: Timestamp::MIN, refusals: 0 }
+    }
+
+    pub(super) fn resumed(signer: String, credential: Credential, quiet_until: Timestamp) -> Self {
+        Self { held: Some(Held::new(credential)), quiet_until, ..Self::new(signer) }
+    }
+
+    pub(super) fn credential(&self) -> Result<Arc<Credential>, Absent> {
+        match (&self.held, &self.attempt) {
+            (Some(held), _) => Ok(held.credential.clone()),
+            (None, Attempt::Refused(why)) => Err(why.clone()),
+            (None, Attempt::Idle) => Err(Absent::Pending("a key".to_owned())),
+            (None, Attempt::Waiting(request)) => Err(Absent::Pending(match &request.sent {
+                Ok(_) => {
+                    format!("{} to answer request {}; see the pod's other events", self.signer, request.name)
+                }
+                Err(why) => format!("the API server: {why}"),
+            })),
+        }
+    }
+
+    /// The first that applies.
+    pub(super) fn state(&self, now: Timestamp) -> &'static str {
+        match (&self.held, &self.attempt) {
+            (Some(held), _) if held.credential.not_after <= now => "expired",
+            (_, Attempt::Refused(Absent::Denied(_))) => "denied",
+            (_, Attempt::Refused(_)) => "failed",
+            (Some(held), _) if held.overdue_at() <= now => "overdue_for_refresh",
+            (Some(_), _) => "fresh",
+            (None, _) => "not_yet_issued",
+        }
+    }
+
+    pub(super) fn begin(&mut self, key: PrivateKey, now: Timestamp) {
+        let (name, sent) = (request_name(key.public()), Err("the request is on its way".to_owned()));
+        let request = Request { key: key.into(), name, begun: now, sent, api: "", seen: Seen::Nothing };
+        self.attempt = Attempt::Waiting(request.into());
+    }
+
+    /// Records how creating the request for `key` went, unless another has taken its place.
+    pub(super) fn sent(
+        &mut self,
+        key: &Arc<PrivateKey>,
+        outcome: Result<&'static str, String>,
+        now: Timestamp,
+    ) {
+        if let Attempt::Waiting(request) = &mut self.attempt
+            && Arc::ptr_eq(&request.key, key)
+        {
+            request.sent = outcome.map(|api| request.api = api).map(|()| now);
+        }
+    }
+
+    /// Records what the watch shows, and says whether it was about this entry's request.
+    pub(super) fn observe(&mut self, name: &str, api: &'static str, seen: &Seen) -> bool {
+        let Attempt::Waiting(request) = &mut self.attempt else { return false };
+        // An answer counts even if its request is gone by the next pass.
+        if request.name == name && matches!(request.seen, Seen::Nothing | Seen::Present(Answer::Pending)) {
+            (request.api, request.seen) = (api, seen.clone());
+        }
+        request.name == name
+    }
+
+    pub(super) fn advance(&mut self, now: Timestamp, notices: &mut Vec<Notice>) -> Step {
+        self.settle(now, notices);
+        let warning_time = self.held.as_mut().map_or(Timestamp::MAX, |held| held.warn(now, notices));
+        let due = self
+            .held
+            .as_ref()
+            .map_or(Timestamp::MIN, |held| held.credential.refresh_at)
+            .max(self.quiet_until);
+        match &self.attempt {
+            Attempt::Waiting(request) => match request.deadline() {
+                Some(deadline) => Step::Rest(deadline.min(warning_time)),
+                None => Step::Send(request.key.clone()),
+            },
+            _ if now < due => Step::Rest(due.min(warning_time)),
+            _ => {
+                self.attempt = Attempt::Idle;
+                Step::MakeKey
+            }
+        }
+    }
+
+    /// Ends the request, if it is answered or lost.
+    fn settle(&mut self, now: Timestamp, notices: &mut Vec<Notice>) {
+        let Attempt::Waiting(request) = &self.attempt else { return };
+        let said = |verb: &str, words: &str| format!("request {} {verb}: {words}", request.name);
+        let outcome = match &request.seen {
+            Seen::Present(Answer::Issued { chain, begin_refresh_at }) => {
+                Credential::accept(&request.key, chain, *begin_refresh_at, now)
+                    .map_err(|why| ("failed", "Failed", said("failed", &why)))
+            }
+            Seen::Present(Answer::Denied(why)) => Err(("denied", "Denied", said("was denied", why))),
+            Seen::Present(Answer::Failed(why)) => Err(("failed", "Failed", said("failed", why))),
+            seen if *seen == Seen::Deleted || request.deadline().is_some_and(|deadline| deadline <= now) => {
+                notices.push(Notice::Ended { api: request.api, result: "abandoned" });
+                (self.attempt, self.quiet_until) = (Attempt::Idle, now + PAUSE_AFTER_LOSS);
+                return;
+            }
+            _ => return,
+        };
+        let result = outcome.as_ref().map_or_else(|(result, ..)| result, |_| &"issued");
+        notices.push(Notice::Ended { api: request.api, result });
+        match outcome {
+            Ok(credential) => {
+                notices.push(Notice::Issued { took: now.duration_since(request.begun) });
+                *self = Self::resumed(std::mem::take(&mut self.signer), credential, Timestamp::MIN);
+            }
+            Err((_, reason, message)) => {
+                let pause = (FIRST_RETRY * (1 << self.refusals.min(8))).min(LONGEST_RETRY);
+                self.quiet_until = now + pause * 4 / 5 + jitter(request.name.as_bytes(), pause * 2 / 5);
+                self.refusals = self.refusals.saturating_add(1);
+                notices.push(Notice::Warning(reason, message.clone()));
+                let kind = if reason == "Denied" { Absent::Denied } else { Absent::Failed };
+                self.attempt = Attempt::Refused(kind(message));
+            }
+        }
+    }
+}
+
+impl Request {
+    /// When to give up on it. `None` while it is not known to exist.
+    fn deadline(&self) -> Option<Timestamp> {
+        match (&self.seen, &self.sent) {
+            (Seen::Nothing, Ok(sent)) => {
+                Some(*sent + UNSEEN_PATIENCE + jitter(self.name.as_bytes(), UNSEEN_JITTER))
+            }
+            (Seen::Nothing, Err(_)) => None,
+            (_, sent) => Some(*sent.as_ref().unwrap_or(&self.begun) + PENDING_PATIENCE),
+        }
+    }
+}
+
+impl Held {
+    fn new(credential: Credential) -> Self {
+        Self { credential: credential.into(), said_overdue: false, said_expired: false }
+    }
+
+    fn overdue_at(&self) -> Timestamp {
+        self.credential.refresh_at.checked_add(OVERDUE).unwrap_or(Timestamp::MAX)
+    }
+
+    /// Gives each warning once, and returns when the next may be due.
+    fn warn(&mut self, now: Timestamp, notices: &mut Vec<Notice>) -> Timestamp {
+        let (end, overdue_at, mut next) = (self.credential.not_after, self.overdue_at(), Timestamp::MAX);
+        for (said, time, reason, words) in [
+            (
+                &mut self.said_overdue,
+                overdue_at,
+                "CertificateOverdueForRefresh",
+                "is overdue for refresh, with its end",
+            ),
+            (&mut self.said_expired, end, "CertificateExpired", "ended"),
+        ] {
+            if time > now {
+                next = next.min(time);
+            } else if !std::mem::replace(said, true) {
+                notices.push(Notice::Warning(reason, format!("the certificate {words} at {end}")));
+            }
+        }
+        next
+    }
+}

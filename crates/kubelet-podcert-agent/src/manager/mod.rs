@@ -1,0 +1,128 @@
+//! Keeps a key and a certificate for each volume.
+
+mod credential;
+mod entry;
+mod issuing;
+mod register;
+#[cfg(test)]
+mod tests;
+
+use std::collections::BTreeMap;
+use std::fmt;
+use std::sync::Arc;
+
+use common::Key;
+
+pub(crate) use self::credential::Credential;
+pub(crate) use self::issuing::{IssuingManager, Parts};
+use crate::pods::Pod;
+use crate::volume::Target;
+
+/// What the rest of the agent needs of a manager. No method waits.
+pub(crate) trait Manager: Send + Sync {
+    /// Starts on the pod's certificates, ahead of their mounts. It is called again at each change of the pod.
+    fn track_pod(&self, pod: &Pod);
+
+    /// Wipes the pod's keys. A late answer cannot bring them back.
+    fn forget_pod(&self, pod: &Pod);
+
+    /// The key and chain, or why there are none.
+    fn credential_bundle(&self, source: &Source) -> Result<Arc<Credential>, Absent>;
+
+    /// How many sources are in each state.
+    fn metric_report(&self) -> MetricReport;
+
+    /// Takes over what mounted volumes hold, before any pod is tracked.
+    fn resume(&self, held: Vec<Resumed>);
+
+    /// Starts on a source that is being published, even if it was released or its pod is terminating.
+    fn demand(&self, pod: &Pod, volume: &str);
+
+    /// Wipes the key of a volume that is unpublished, and makes no other until it is demanded.
+    fn release(&self, target: &Target);
+}
+
+/// One certificate of one pod.
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub(crate) struct Source {
+    /// Its namespace and name.
+    pub(crate) pod: Key,
+    pub(crate) uid: String,
+    pub(crate) volume: String,
+    /// A projected volume can have several sources. Ours have one, at 0.
+    pub(crate) index: usize,
+}
+
+impl Source {
+    pub(crate) fn new(pod: &Key, target: &Target) -> Self {
+        Self { pod: pod.clone(), uid: target.uid.clone(), volume: target.volume.clone(), index: 0 }
+    }
+
+    pub(crate) fn all_of(pod: &Pod) -> impl Iterator<Item = Self> {
+        let names = pod.volumes.iter().map(|(name, _)| name.clone());
+        names.map(|volume| Self { pod: pod.key.clone(), uid: pod.uid.clone(), volume, index: 0 })
+    }
+
+    pub(crate) fn target(&self) -> Target {
+        Target { uid: self.uid.clone(), volume: self.volume.clone() }
+    }
+}
+
+impl fmt::Display for Source {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{}/{}", self.pod, self.volume)
+    }
+}
+
+/// A credential that was found in a volume.
+pub(crate) struct Resumed {
+    pub(crate) source: Source,
+    pub(crate) signer: String,
+    pub(crate) credential: Credential,
+}
+
+/// Why there is no credential.
+#[derive(Clone, Debug, PartialEq)]
+pub(crate) enum Absent {
+    /// This is awaited.
+    Pending(String),
+    /// In the signer's words.
+    Denied(String),
+    /// In the signer's words, or ours about what it sent.
+    Failed(String),
+}
+
+/// A snapshot of a manager's sources.
+#[derive(Debug, Default, PartialEq)]
+pub(crate) struct MetricReport {
+    pub(crate) pod_certificate_states: BTreeMap<SignerAndState, u32>,
+}
+
+#[derive(Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub(crate) struct SignerAndState {
+    pub(crate) signer_name: String,
+    pub(crate) state: &'static str,
+}
+
+/// The manager of an agent without an API server. It tracks nothing, and has no credential for anyone.
+pub(crate) struct NoOpManager;
+
+impl Manager for NoOpManager {
+    fn track_pod(&self, _: &Pod) {}
+
+    fn forget_pod(&self, _: &Pod) {}
+
+    fn credential_bundle(&self, _: &Source) -> Result<Arc<Credential>, Absent> {
+        Err(Absent::Failed("the agent runs with --api=none, and requests no certificates".to_owned()))
+    }
+
+    fn metric_report(&self) -> MetricReport {
+        MetricReport::default()
+    }
+
+    fn resume(&self, _: Vec<Resumed>) {}
+
+    fn demand(&self, _: &Pod, _: &str) {}
+
+    fn release(&self, _: &Target) {}
+}

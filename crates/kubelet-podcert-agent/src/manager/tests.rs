@@ -1,0 +1,242 @@
+use std::sync::Arc;
+
+use common::Key;
+use jiff::{SignedDuration, Timestamp};
+use pki::PrivateKey;
+
+use super::entry::{Entry, Notice, Seen, Step};
+use super::register::Register;
+use super::*;
+use crate::requests::{Answer, request_name};
+use crate::testing::{at, certificate_for, key, raw};
+
+const SECOND: SignedDuration = SignedDuration::from_secs(1);
+
+fn rests_until(entry: &mut Entry, now: Timestamp) -> Timestamp {
+    match entry.advance(now, &mut Vec::new()) {
+        Step::Rest(until) => until,
+        _ => panic!("it is not at rest at {now}"),
+    }
+}
+
+/// Takes an entry that is due as far as a request that has been created.
+fn ask(entry: &mut Entry, now: Timestamp) -> Arc<PrivateKey> {
+    assert!(matches!(entry.advance(now, &mut Vec::new()), Step::MakeKey), "it is not due at {now}");
+    entry.begin(key(), now);
+    let Step::Send(key) = entry.advance(now, &mut Vec::new()) else { panic!("it sends nothing") };
+    entry.sent(&key, Ok("pcr"), now);
+    key
+}
+
+fn show(entry: &mut Entry, key: &PrivateKey, seen: Seen) {
+    assert!(entry.observe(&request_name(key.public()), "pcr", &seen));
+}
+
+fn issued(key: &PrivateKey, from: &str, to: &str) -> Seen {
+    Seen::Present(Answer::Issued {
+        chain: certificate_for(key, at(from), at(to)).into(),
+        begin_refresh_at: None,
+    })
+}
+
+fn warnings(entry: &mut Entry, now: Timestamp) -> Vec<&'static str> {
+    let mut notices = Vec::new();
+    entry.advance(now, &mut notices);
+    notices
+        .into_iter()
+        .filter_map(|it| if let Notice::Warning(reason, _) = it { Some(reason) } else { None })
+        .collect()
+}
+
+/// It holds a certificate from 00:00 to 12:00.
+fn fresh() -> Entry {
+    let mut entry = Entry::new("a.b/c".into());
+    let key = ask(&mut entry, at("00:00:00"));
+    show(&mut entry, &key, issued(&key, "00:00:00", "12:00:00"));
+    rests_until(&mut entry, at("00:00:01"));
+    entry
+}
+
+#[test]
+fn the_old_pair_is_served_until_the_next_is_issued() {
+    let mut entry = fresh();
+    let (first, due) = (entry.credential().unwrap(), rests_until(&mut entry, at("01:00:00")));
+    assert!((at("08:00:00")..at("08:05:00")).contains(&due), "{due}");
+    rests_until(&mut entry, due - SECOND);
+    let key = ask(&mut entry, due);
+    assert!(entry.credential().unwrap() == first && entry.state(due) == "fresh");
+
+    show(&mut entry, &key, issued(&key, "08:00:00", "20:00:00"));
+    // An answer outlasts the deletion of its request.
+    show(&mut entry, &key, Seen::Deleted);
+    assert!(rests_until(&mut entry, due) >= at("16:00:00"));
+    assert_eq!(*entry.credential().unwrap().key, *key.to_pkcs8_pem().unwrap());
+}
+
+#[test]
+fn a_request_is_given_up_when_deleted_unseen_or_pending_too_long() {
+    for (seen, earliest, latest) in [
+        (Seen::Nothing, "00:10:00", "00:15:00"),
+        (Seen::Present(Answer::Pending), "00:15:00", "00:15:00"),
+        (Seen::Deleted, "00:00:00", "00:00:01"),
+    ] {
+        let mut entry = Entry::new("a.b/c".into());
+        let first = ask(&mut entry, at("00:00:00"));
+        show(&mut entry, &first, seen.clone());
+        let end = rests_until(&mut entry, at("00:00:00"));
+        assert!((at(earliest)..=at(latest)).contains(&end), "{seen:?}: {end}");
+        entry.advance(end, &mut Vec::new());
+        ask(&mut entry, end + SECOND);
+        assert!(!entry.observe(
+            &request_name(first.public()),
+            "pcr",
+            &issued(&first, "00:00:00", "12:00:00")
+        ));
+    }
+}
+
+#[test]
+fn refusals_are_retried_after_a_minute_doubling_to_ten() {
+    let (mut entry, mut now) = (Entry::new("a.b/c".into()), at("00:00:00"));
+    for (minutes, is_denial) in [(1, true), (2, false), (4, true), (8, true), (10, false), (10, true)] {
+        let key = ask(&mut entry, now);
+        show(
+            &mut entry,
+            &key,
+            Seen::Present(if is_denial { Answer::Denied } else { Answer::Failed }("R: m".into())),
+        );
+        let want = if is_denial { ("Denied", "denied") } else { ("Failed", "failed") };
+        assert_eq!((warnings(&mut entry, now), entry.state(now)), (vec![want.0], want.1));
+        assert!(
+            matches!(entry.credential(), Err(Absent::Denied(it) | Absent::Failed(it)) if it.ends_with("R: m"))
+        );
+        let retry = rests_until(&mut entry, now);
+        assert!((minutes * 48..=minutes * 72).contains(&retry.duration_since(now).as_secs()), "{minutes}");
+        now = retry;
+    }
+}
+
+#[test]
+fn overdue_and_expired_are_each_said_once_and_rank_around_a_denial() {
+    let mut entry = fresh();
+    let overdue = rests_until(&mut entry, at("01:00:00")) + SignedDuration::from_mins(10);
+    let key = ask(&mut entry, overdue - SECOND);
+    assert_eq!(
+        (rests_until(&mut entry, overdue - SECOND), entry.state(overdue - SECOND)),
+        (overdue, "fresh")
+    );
+    assert_eq!(
+        (warnings(&mut entry, overdue), entry.state(overdue)),
+        (vec!["CertificateOverdueForRefresh"], "overdue_for_refresh")
+    );
+    show(&mut entry, &key, Seen::Present(Answer::Denied("no".into())));
+    assert_eq!((warnings(&mut entry, overdue), entry.state(at("11:59:59"))), (vec!["Denied"], "denied"));
+    assert_eq!(
+        (entry.state(at("12:00:00")), warnings(&mut entry, at("12:00:00"))),
+        ("expired", vec!["CertificateExpired"])
+    );
+    assert!(warnings(&mut entry, at("13:00:00")).is_empty() && entry.credential().is_ok());
+}
+
+#[test]
+fn only_a_live_certificate_for_our_key_is_taken_and_only_its_blocks() {
+    let (ours, now) = (key(), at("06:00:00"));
+    let good = certificate_for(&ours, at("05:59:00"), at("23:00:00"));
+    for (chain, cause) in [
+        (String::new(), "unreadable"),
+        (good[..200].to_owned(), "unreadable"),
+        (certificate_for(&key(), at("05:59:00"), at("23:00:00")) + &good, "another key"),
+        (certificate_for(&ours, at("00:00:00"), now), "ended"),
+        (good.repeat(2000), "512 KiB"),
+    ] {
+        assert!(
+            Credential::accept(&ours, chain.as_bytes(), None, now).err().unwrap().contains(cause),
+            "{cause}"
+        );
+    }
+    let noisy = format!("hello\n{}{}", good.replacen('\n', "\nComment: x\n\n", 1), ours.to_pem().unwrap());
+    let accept = |begin| Credential::accept(&ours, noisy.as_bytes(), Some(begin), now).unwrap();
+    assert_eq!(accept(at("07:00:00")).chain, good.as_bytes());
+    // The signer's time counts, unless it would cause a loop or let the certificate lapse.
+    for (begin, from) in
+        [(at("07:00:00"), "07:00:00"), (at("00:00:00"), "06:05:00"), (Timestamp::MAX, "17:19:40")]
+    {
+        assert!((0..300).contains(&accept(begin).refresh_at.duration_since(at(from)).as_secs()), "{begin}");
+    }
+}
+
+fn pod(uid: &str) -> Pod {
+    Pod {
+        key: Key::new("shop", "web"),
+        uid: uid.to_owned(),
+        account: "web".to_owned(),
+        fs_group: None,
+        is_mirror: false,
+        is_finished: false,
+        is_terminating: false,
+        volumes: vec![("id".to_owned(), raw(&[])), ("wrong".to_owned(), raw(&[("keyType", "DSA")]))],
+    }
+}
+
+#[test]
+fn which_pods_are_tracked() {
+    let mut register = Register::new(vec!["kubeca.svc".to_owned()]);
+    let terminating = Pod { is_terminating: true, ..pod("1") };
+    for skipped in
+        [&Pod { is_mirror: true, ..pod("1") }, &Pod { is_finished: true, ..pod("1") }, &terminating]
+    {
+        assert!(register.track(skipped).is_empty(), "{skipped:?}");
+    }
+    let sources = register.track(&pod("1"));
+    assert!(sources.len() == 1 && register.track(&terminating) == sources);
+
+    register.release(&sources[0].target(), true);
+    assert!(register.track(&pod("1")).is_empty());
+    assert_eq!(register.demand(&terminating, "id").as_slice(), sources);
+    register.track(&pod("2"));
+    let counts = |register: &Register| register.report(at("00:00:00")).pod_certificate_states;
+    let state = SignerAndState { signer_name: "kubeca.svc/peer".into(), state: "not_yet_issued" };
+    assert_eq!(counts(&register), [(state, 2)].into());
+
+    let key = ask(&mut register.get(&sources[0]).unwrap().entry, at("00:00:00"));
+    register.forget(&pod("1"));
+    register.track(&Pod { is_finished: true, ..pod("2") });
+    assert_eq!(
+        register.observe(&request_name(key.public()), "pcr", &issued(&key, "00:00:00", "12:00:00")),
+        None
+    );
+    assert!(counts(&register).is_empty());
+
+    NoOpManager.track_pod(&pod("1"));
+    assert!(
+        NoOpManager.credential_bundle(&sources[0]).is_err()
+            && NoOpManager.metric_report() == MetricReport::default()
+    );
+}
+
+#[test]
+fn those_due_at_a_restart_are_spread_over_a_minute_with_the_expired_first() {
+    let (mut register, now) = (Register::new(Vec::new()), at("12:00:00"));
+    let source = |uid: &str| Source::all_of(&pod(uid)).next().unwrap();
+    let times = [
+        ("a", "11:59:00", "14:00:00"),
+        ("b", "13:00:00", "13:30:00"),
+        ("c", "11:58:00", "13:00:00"),
+        ("d", "09:00:00", "11:00:00"),
+    ];
+    let held = times.map(|(uid, refresh_at, not_after)| Resumed {
+        source: source(uid),
+        signer: "a.b/c".into(),
+        credential: Credential {
+            key: Vec::new().into(),
+            chain: Vec::new(),
+            refresh_at: at(refresh_at),
+            not_after: at(not_after),
+        },
+    });
+    register.resume(held.into(), now);
+
+    let starts = ["c", "a", "b"].map(|uid| rests_until(&mut register.get(&source(uid)).unwrap().entry, now));
+    assert_eq!(starts, ["12:00:20", "12:00:40", "13:00:00"].map(at));
+    ask(&mut register.get(&source("d")).unwrap().entry, now);
+}

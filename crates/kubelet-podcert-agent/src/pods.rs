@@ -1,0 +1,160 @@
+//! The pods of this node.
+
+use std::collections::HashMap;
+use std::sync::{Arc, Mutex};
+
+use api::podcert::{DRIVER, MIRROR};
+use common::{ApiError, Attempt, Cache, Key, Selection, lock};
+use k8s_openapi::api::core::v1;
+use kube::api::{ListParams, ObjectMeta};
+use kube::{Api, Client, Resource};
+use serde::Deserialize;
+
+use crate::attributes::Raw;
+use crate::changes::Changes;
+use crate::manager::{Manager, Source};
+
+/// What is kept of a Pod.
+#[derive(Debug, PartialEq)]
+pub(crate) struct Pod {
+    pub(crate) key: Key,
+    pub(crate) uid: String,
+    pub(crate) account: String,
+    pub(crate) fs_group: Option<u32>,
+    pub(crate) is_mirror: bool,
+    pub(crate) is_finished: bool,
+    pub(crate) is_terminating: bool,
+    /// Those of our driver, by name. Projections are the kubelet's.
+    pub(crate) volumes: Vec<(String, Raw)>,
+}
+
+impl Pod {
+    pub(crate) fn attributes(&self, volume: &str) -> Option<&Raw> {
+        self.volumes.iter().find(|(name, _)| name == volume).map(|(_, raw)| raw)
+    }
+}
+
+/// A view of the node's pods.
+pub(crate) trait PodManager: Send + Sync {
+    fn pod_by_uid(&self, uid: &str) -> Option<Arc<Pod>>;
+    fn pods(&self) -> Vec<Arc<Pod>>;
+}
+
+/// The pods as the API server shows them.
+pub(crate) struct NodePods {
+    api: Api<Listed>,
+    selection: Selection,
+    by_uid: Mutex<HashMap<String, Arc<Pod>>>,
+}
+
+impl PodManager for NodePods {
+    fn pod_by_uid(&self, uid: &str) -> Option<Arc<Pod>> {
+        lock(&self.by_uid).get(uid).cloned()
+    }
+
+    fn pods(&self) -> Vec<Arc<Pod>> {
+        lock(&self.by_uid).values().cloned().collect()
+    }
+}
+
+impl NodePods {
+    pub(crate) fn new(client: &Client, node: &str) -> Arc<Self> {
+        let selection = Selection { fields: format!("spec.nodeName={node}"), ..Selection::default() };
+        Arc::new(Self { api: Api::all(client.clone()), selection, by_uid: Mutex::default() })
+    }
+
+    /// A cache that keeps this view and `manager` up to date, once it is [followed](Self::follow).
+    pub(crate) fn feed(self: &Arc<Self>, manager: Arc<dyn Manager>, changes: Changes) -> Cache<Arc<Pod>> {
+        let this = self.clone();
+        Cache::new(move |_, old: Option<&Arc<Pod>>, new| {
+            // A list can show a pod's successor under its name.
+            if let Some(old) = old.filter(|old| new.is_none_or(|new| new.uid != old.uid)) {
+                lock(&this.by_uid).remove(&old.uid);
+                manager.forget_pod(old);
+            }
+            if let Some(new) = new {
+                lock(&this.by_uid).insert(new.uid.clone(), new.clone());
+                manager.track_pod(new);
+            }
+            if old != new {
+                changes.announce(
+                    old.into_iter().chain(new).flat_map(|pod| Source::all_of(pod)).map(|it| it.target()),
+                );
+            }
+        })
+    }
+
+    pub(crate) async fn follow(&self, cache: &Cache<Arc<Pod>>) {
+        cache.follow_api(self.api.clone(), &self.selection, |pod| Arc::new(pod.into()), || {}).await;
+    }
+
+    /// Asks the API server, since a watch can be silent for minutes.
+    pub(crate) async fn exists(&self, uid: &str) -> Result<bool, ApiError> {
+        let pods = self.api.list(&ListParams::default().fields(&self.selection.fields)).await;
+        Ok(pods
+            .attempt("list", "this node's Pods")?
+            .iter()
+            .any(|pod| pod.metadata.uid.as_deref() == Some(uid)))
+    }
+}
+
+/// A Pod as it arrives. The rest is skipped unparsed: as JSON values, a full node's pods would double our memory.
+#[derive(Clone, Debug, Default, Deserialize, Resource)]
+#[resource(inherit = v1::Pod)]
+#[serde(default)]
+struct Listed {
+    #[serde(deserialize_with = "common::read_metadata")]
+    metadata: ObjectMeta,
+    spec: Spec,
+    status: Status,
+}
+
+#[derive(Clone, Debug, Default, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+struct Spec {
+    service_account_name: String,
+    security_context: SecurityContext,
+    volumes: Vec<Volume>,
+}
+
+#[derive(Clone, Debug, Default, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+struct SecurityContext {
+    fs_group: Option<i64>,
+}
+
+#[derive(Clone, Debug, Default, Deserialize)]
+#[serde(default)]
+struct Volume {
+    name: String,
+    csi: Csi,
+}
+
+#[derive(Clone, Debug, Default, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+struct Csi {
+    driver: String,
+    volume_attributes: Raw,
+}
+
+#[derive(Clone, Debug, Default, Deserialize)]
+#[serde(default)]
+struct Status {
+    phase: String,
+}
+
+impl From<Listed> for Pod {
+    fn from(Listed { metadata, spec, status }: Listed) -> Self {
+        let ours = spec.volumes.into_iter().filter(|volume| volume.csi.driver == DRIVER);
+        Self {
+            key: Key::of(&metadata),
+            account: spec.service_account_name,
+            fs_group: spec.security_context.fs_group.and_then(|group| group.try_into().ok()),
+            is_mirror: common::metadata::annotation(&metadata, MIRROR).is_some(),
+            is_finished: matches!(status.phase.as_str(), "Succeeded" | "Failed"),
+            is_terminating: metadata.deletion_timestamp.is_some(),
+            uid: metadata.uid.unwrap_or_default(),
+            volumes: ours.map(|it| (it.name, crate::attributes::own(it.csi.volume_attributes))).collect(),
+        }
+    }
+}

@@ -1,0 +1,146 @@
+//! The program's life: take over the node's volumes, answer the kubelet, and keep certificates coming.
+
+use std::future::pending;
+use std::sync::Arc;
+use std::time::Duration;
+
+use anyhow::{Context, Result};
+use common::events::Recorder;
+use common::process::Process;
+use common::workqueue::{self, Worker};
+use common::{Clock, lock};
+use tokio::time::timeout;
+use tracing::info;
+
+use crate::PROGRAM;
+use crate::changes::Changes;
+use crate::csi::{self, Sockets};
+use crate::flags::{Api, Flags};
+use crate::manager::{IssuingManager, Manager, NoOpManager, Parts, Source};
+use crate::metrics::{Metrics, States};
+use crate::pods::NodePods;
+use crate::requests::Requests;
+use crate::roots::Roots;
+use crate::volume::Volumes;
+
+const CONCURRENCY: usize = 4;
+const FIRST_BACKOFF: Duration = Duration::from_millis(5);
+const LONGEST_BACKOFF: Duration = Duration::from_secs(60);
+/// Pods cannot start while no agent runs, so a roll does not wait long for events.
+const EVENT_DRAIN: Duration = Duration::from_secs(2);
+
+pub(crate) async fn run(flags: &Flags, clock: Clock) -> Result<()> {
+    let node = flags.node_name.as_deref().context("--node-name or NODE_NAME is required")?;
+    let root = &flags.kubelet_root;
+    let process = match flags.api {
+        Api::None => Process::detached(PROGRAM, &flags.process, clock).await?,
+        _ => Process::start(PROGRAM, &flags.process, clock).await?,
+    };
+    let sockets = Sockets::under(root).with_context(|| format!("--kubelet-root {}", root.display()))?;
+    info!(version = env!("CARGO_PKG_VERSION"), node, "starting");
+    let (events, sending) = Recorder::new(&process);
+    let sending = tokio::spawn(sending);
+    // Nothing is unmounted, and nothing needs draining: the next agent finds each volume whole.
+    let outcome = process.shutdown.run_until_cancelled(serve(flags, &process, node, &sockets, events)).await;
+    let _ = timeout(EVENT_DRAIN, sending).await;
+    outcome.unwrap_or(Ok(()))
+}
+
+async fn serve(
+    flags: &Flags,
+    process: &Process,
+    node: &str,
+    sockets: &Sockets,
+    events: Recorder,
+) -> Result<()> {
+    process.insist(|| async { sockets.claim() }).await;
+    let Process { client, clock, registry, shutdown, .. } = process;
+    let queue_metrics = workqueue::Metrics::register(&mut lock(registry));
+    let (volume_queue, volume_worker) = workqueue::of("volume", clock.clone(), queue_metrics.clone());
+    let (queue, source_worker) = workqueue::of("podcertificate", clock.clone(), queue_metrics);
+    let (changes, pods) = (Changes::new(volume_queue), NodePods::new(client, node));
+    let requests = Requests::new(client, node, flags.api);
+    let issuing = (flags.api != Api::None).then(|| {
+        let (metrics, clock) = (Metrics::register(&mut lock(registry)), clock.clone());
+        let (requests, pods, changes) = (requests.clone(), pods.clone(), changes.clone());
+        let parts = Parts { requests, pods, events, metrics, clock, changes, queue };
+        IssuingManager::new(parts, flags.pod_signer_domains.clone())
+    });
+    let manager: Arc<dyn Manager> = match &issuing {
+        Some(issuing) => issuing.clone(),
+        None => Arc::new(NoOpManager),
+    };
+    lock(registry).register_collector(Box::new(States(Arc::downgrade(&manager))));
+    let volumes = Arc::new(Volumes {
+        folder: flags.kubelet_root.join("pods"),
+        domains: flags.pod_signer_domains.clone(),
+        manager,
+        pods,
+        roots: Roots::new(&flags.trust_bundle_namespace),
+        changes,
+        clock: clock.clone(),
+        mounted: Default::default(),
+        turns: Default::default(),
+    });
+    // Before any Pod is tracked, so that a volume that has a certificate is not given another.
+    volumes.recover()?;
+
+    let work = async {
+        match issuing {
+            Some(manager) => {
+                Online { flags, process, volumes: &volumes, requests, manager }.run(source_worker).await
+            }
+            None => process.finish_starting(),
+        }
+        pending::<()>().await;
+    };
+    let volume_worker = volume_worker.with_backoff(FIRST_BACKOFF, LONGEST_BACKOFF);
+    tokio::select! {
+        biased;
+        () = csi::serve(process, sockets, node, volumes.clone()) => {}
+        () = volume_worker.run(CONCURRENCY, shutdown, |target| volumes.clone().reconcile(target)) => {}
+        () = work => {}
+    }
+    Ok(())
+}
+
+/// The part of the agent that needs the API server.
+struct Online<'a> {
+    flags: &'a Flags,
+    process: &'a Process,
+    volumes: &'a Volumes,
+    requests: Arc<Requests>,
+    manager: Arc<IssuingManager>,
+}
+
+impl Online<'_> {
+    async fn run(&self, worker: Worker<Source>) {
+        let Self { flags, process, volumes, requests, manager } = self;
+        let Volumes { pods, roots, .. } = volumes;
+        let pod_cache = pods.feed(manager.clone(), volumes.changes.clone());
+        let observer = manager.clone();
+        let answers = requests.follow(move |name, api, answer| observer.observe(name, api, answer));
+        let spread_roots = async {
+            let mut updates = roots.subscribe();
+            loop {
+                volumes.wake_all();
+                let _ = updates.changed().await;
+            }
+        };
+        let become_ready = async {
+            process.insist(|| pod_cache.synced()).await;
+            process.insist(|| requests.check_domains(flags, &process.namespace)).await;
+            process.insist(|| roots.found()).await;
+            process.finish_starting();
+        };
+        let issue = async {
+            process.insist(|| requests.preflight(flags, &process.namespace)).await;
+            let worker = worker.with_backoff(FIRST_BACKOFF, LONGEST_BACKOFF);
+            tokio::join!(
+                worker.run(CONCURRENCY, &process.shutdown, |it| manager.clone().reconcile(it)),
+                become_ready
+            );
+        };
+        tokio::join!(spread_roots, pods.follow(&pod_cache), roots.follow(&process.client), answers, issue);
+    }
+}

@@ -1,0 +1,182 @@
+//! Requests as they are sent, and their answers as they arrive.
+
+use api::certificates::{
+    DENIED, FAILED, ISSUED, PodCertificateRequestSpec, PodCertificateRequestStatus, SigningRequestStatus,
+    Verdict,
+};
+use api::podcert::{Declaration, NODE, VOLUME, VolumeUri};
+use common::metadata::{controller_reference, is_label_value};
+use common::{Key, shorten};
+use jiff::Timestamp;
+use k8s_openapi::ByteString;
+use k8s_openapi::api::core::v1;
+use pki::{PrivateKey, PublicKey};
+use serde::Deserialize;
+use serde_json::{Value, json};
+
+/// It goes into an event and a mount error, with more around it.
+const MAX_WORDS_BYTES: usize = 700;
+
+/// What a request is for.
+pub(super) struct Order<'a> {
+    pub(super) pod: &'a Key,
+    pub(super) uid: &'a str,
+    pub(super) account: &'a str,
+    pub(super) volume: &'a str,
+    pub(super) declaration: &'a Declaration,
+    pub(super) key: &'a PrivateKey,
+    pub(super) node: &'a str,
+}
+
+/// It follows from the key, so a create can be repeated: a conflict means that an earlier one got through.
+pub(crate) fn request_name(key: &PublicKey) -> String {
+    format!("podcert-{}", pki::hex(&pki::sha256(key.der())[..16]))
+}
+
+/// The value of the label [`NODE`].
+pub(super) fn node_label(node: &str) -> String {
+    if is_label_value(node) { node.to_owned() } else { pki::hex(&pki::sha256(node.as_bytes())[..16]) }
+}
+
+impl Order<'_> {
+    pub(super) fn as_pcr(
+        &self,
+        version: &str,
+        account_uid: &str,
+        node_uid: &str,
+    ) -> Result<Value, pki::Error> {
+        let mut spec = PodCertificateRequestSpec {
+            signer_name: self.declaration.signer.to_string(),
+            pod_name: self.pod.name().to_owned(),
+            pod_uid: self.uid.to_owned(),
+            service_account_name: self.account.to_owned(),
+            service_account_uid: account_uid.to_owned(),
+            node_name: self.node.to_owned(),
+            node_uid: node_uid.to_owned(),
+            max_expiration_seconds: Some(self.declaration.max_expiration_seconds),
+            unverified_user_annotations: self.declaration.annotations.clone(),
+            ..PodCertificateRequestSpec::default()
+        };
+        spec.fill_in_for(
+            version,
+            || self.key.request_der(None),
+            || {
+                Ok::<_, pki::Error>((
+                    self.key.public().der().to_vec(),
+                    self.key.prove_possession(self.uid.as_bytes())?,
+                ))
+            },
+        )?;
+        let metadata = json!({
+            "name": request_name(self.key.public()),
+            "annotations": { VOLUME: self.volume },
+            "ownerReferences": [controller_reference::<v1::Pod>(self.pod.name(), self.uid)],
+        });
+        Ok(json!({ "metadata": metadata, "spec": spec }))
+    }
+
+    pub(super) fn as_csr(&self) -> Result<Value, pki::Error> {
+        let [namespace, pod, uid, volume] =
+            [self.pod.namespace(), self.pod.name(), self.uid, self.volume].map(str::to_owned);
+        let request = self.key.request_pem(Some(&VolumeUri { namespace, pod, uid, volume }.to_string()))?;
+        Ok(json!({
+            "metadata": {
+                "name": request_name(self.key.public()),
+                "labels": { NODE: node_label(self.node) },
+                "annotations": { VOLUME: self.volume },
+            },
+            "spec": {
+                "signerName": self.declaration.signer.to_string(),
+                "expirationSeconds": self.declaration.max_expiration_seconds,
+                "usages": ["digital signature"],
+                "request": ByteString(request.into_bytes()),
+            },
+        }))
+    }
+}
+
+/// What a signer has said.
+#[derive(Clone, Debug, PartialEq)]
+pub(crate) enum Answer {
+    Pending,
+    Issued { chain: Vec<u8>, begin_refresh_at: Option<Timestamp> },
+    Denied(String),
+    Failed(String),
+}
+
+impl Answer {
+    pub(super) fn of_pcr(status: &Value) -> Self {
+        match Option::<PodCertificateRequestStatus>::deserialize(status).map(Option::unwrap_or_default) {
+            Ok(status) if status.conditions.iter().any(|it| it.is(ISSUED)) => Self::Issued {
+                chain: status.certificate_chain.into(),
+                begin_refresh_at: status.begin_refresh_at,
+            },
+            Ok(status) => Self::refusal(&status.conditions).unwrap_or(Self::Pending),
+            Err(error) => Self::Failed(format!("its status is unreadable: {error}")),
+        }
+    }
+
+    pub(super) fn of_csr(status: &Value) -> Self {
+        match Option::<SigningRequestStatus>::deserialize(status).map(Option::unwrap_or_default) {
+            Ok(status) => Self::refusal(&status.conditions)
+                .or_else(|| Some(Self::Issued { chain: status.certificate?.0, begin_refresh_at: None }))
+                .unwrap_or(Self::Pending),
+            Err(error) => Self::Failed(format!("its status is unreadable: {error}")),
+        }
+    }
+
+    fn refusal(conditions: &[Verdict]) -> Option<Self> {
+        let verdict = conditions.iter().find(|it| it.is(DENIED) || it.is(FAILED))?;
+        let words = shorten(format!("{}: {}", verdict.reason, verdict.message), MAX_WORDS_BYTES);
+        Some(if verdict.is(DENIED) { Self::Denied(words) } else { Self::Failed(words) })
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use pki::SigningRequest;
+
+    use super::*;
+    use crate::testing::{key, raw};
+
+    #[test]
+    fn each_version_gets_the_key_in_its_own_form() {
+        let declaration = Declaration::of_volume(&raw(&[("userAnnotations", r#"{"a.b/c": "d"}"#)])).unwrap();
+        let (pod, key) = (&Key::new("shop", "web"), &key());
+        let order =
+            Order { pod, uid: "1", account: "web", volume: "id", declaration: &declaration, key, node: "n" };
+        let fields = ["pkixPublicKey", "proofOfPossession", "stubPKCS10Request", "unverifiedUserAnnotations"];
+        for (version, want) in [
+            ("v1alpha1", [true, true, false, false]),
+            ("v1beta1", [true, true, false, true]),
+            ("v1", [false, false, true, true]),
+        ] {
+            let spec = &order.as_pcr(version, "2", "3").unwrap()["spec"];
+            assert_eq!(fields.map(|field| spec.get(field).is_some()), want, "{version}");
+        }
+        let stub =
+            ByteString::deserialize(&order.as_pcr("v1", "2", "3").unwrap()["spec"][fields[2]]).unwrap();
+        let stub = SigningRequest::from_der(&stub.0).unwrap();
+        assert!(stub.key == *key.public() && stub.subject.is_none() && stub.names.as_slice().is_empty());
+    }
+
+    #[test]
+    fn a_refusal_outweighs_a_certificate_and_an_approval_is_no_answer() {
+        let condition = |kind: &str| json!({ "type": kind, "status": "True", "reason": "R", "message": "m" });
+        let issued = Answer::Issued { chain: b"pem".to_vec(), begin_refresh_at: None };
+        for (status, want) in [
+            (json!(null), Answer::Pending),
+            (json!({ "conditions": [condition("Approved")] }), Answer::Pending),
+            (json!({ "conditions": [condition("Approved")], "certificate": "cGVt" }), issued),
+            (
+                json!({ "conditions": [condition("Failed")], "certificate": "cGVt" }),
+                Answer::Failed("R: m".into()),
+            ),
+            (json!({ "conditions": [condition("Denied")] }), Answer::Denied("R: m".into())),
+        ] {
+            assert_eq!(Answer::of_csr(&status), want, "{status}");
+        }
+        assert!(matches!(Answer::of_pcr(&json!({ "notAfter": "never" })), Answer::Failed(_)));
+        assert!(is_label_value(&node_label(&"n".repeat(253))));
+    }
+}

@@ -1,0 +1,132 @@
+//! What a volume holds: the files that its pod asked for, and the state from which a new agent carries on.
+
+use std::collections::BTreeMap;
+use std::fs;
+use std::path::Path;
+use std::sync::Arc;
+
+use anyhow::{Context, Result, anyhow, ensure};
+use common::Key;
+use jiff::Timestamp;
+use serde::{Deserialize, Serialize};
+use zeroize::Zeroizing;
+
+use super::files::{DATA, File};
+use crate::attributes::{Attributes, Part, Raw};
+use crate::manager::Credential;
+
+const STATE: &str = "..state";
+/// Raise this only with a migration: volumes outlive the agent that wrote them.
+const FORMAT: u32 = 1;
+const CHAIN_START: &[u8] = b"-----BEGIN CERTIFICATE-----";
+
+/// What does not change in a volume's life.
+#[derive(Clone, Debug, PartialEq)]
+pub(crate) struct Layout {
+    pub(crate) pod: Key,
+    pub(crate) uid: String,
+    pub(crate) attributes: Raw,
+    /// The pod's `fsGroup`.
+    pub(crate) group: Option<u32>,
+}
+
+#[derive(Clone, PartialEq)]
+pub(super) struct Content {
+    pub(super) layout: Layout,
+    pub(super) credential: Arc<Credential>,
+    /// Empty if the volume has no file for them.
+    pub(super) roots: Arc<[u8]>,
+}
+
+#[derive(Deserialize, Serialize)]
+#[serde(rename_all = "camelCase")]
+struct State {
+    format: u32,
+    namespace: String,
+    pod: String,
+    uid: String,
+    attributes: Raw,
+    group: Option<u32>,
+    refresh_at: Timestamp,
+    not_after: Timestamp,
+    /// The SHA-256 of each file. It shows damage even where a volume holds only half of the pair.
+    digests: BTreeMap<String, String>,
+}
+
+impl Content {
+    pub(super) fn files(&self) -> Result<Vec<File>> {
+        let (Layout { pod, uid, attributes, group }, credential) = (self.layout.clone(), &self.credential);
+        let parsed = Attributes::parse(&attributes).map_err(|why| anyhow!(why))?;
+        let key_mode = parsed.file_mode.unwrap_or(if group.is_some() { 0o640 } else { 0o644 });
+        let file = |(path, part): (String, Part)| {
+            let (content, mode, group) = match part {
+                Part::Bundle => ([&credential.key[..], &credential.chain].concat(), key_mode, group),
+                Part::Key => (credential.key.to_vec(), key_mode, group),
+                Part::Chain => (credential.chain.clone(), 0o644, None),
+                Part::Roots => (self.roots.to_vec(), 0o644, None),
+            };
+            File { path, content: content.into(), mode, group }
+        };
+        let mut files: Vec<File> = parsed.files.into_iter().map(file).collect();
+        let state = State {
+            format: FORMAT,
+            namespace: pod.namespace().to_owned(),
+            pod: pod.name().to_owned(),
+            uid,
+            attributes,
+            group,
+            refresh_at: credential.refresh_at,
+            not_after: credential.not_after,
+            digests: files.iter().map(|file| (file.path.clone(), digest(&file.content))).collect(),
+        };
+        files.push(File {
+            path: STATE.to_owned(),
+            content: serde_json::to_vec(&state)?.into(),
+            mode: 0o600,
+            group: None,
+        });
+        Ok(files)
+    }
+
+    /// Reads a volume as its pod would, or says how it is damaged.
+    pub(super) fn read(volume: &Path) -> Result<Self> {
+        let state: State = serde_json::from_slice(&fs::read(volume.join(DATA).join(STATE)).context(STATE)?)
+            .context(STATE)?;
+        ensure!(state.format == FORMAT, "{STATE}: format {} is unknown", state.format);
+        let (mut key, mut chain, mut roots) = (Zeroizing::default(), Vec::new(), Vec::new());
+        for (path, part) in
+            Attributes::parse(&state.attributes).map_err(|why| anyhow!("{STATE}: {why}"))?.files
+        {
+            let content = Zeroizing::new(fs::read(volume.join(&path)).with_context(|| path.clone())?);
+            ensure!(state.digests.get(&path) == Some(&digest(&content)), "{path} has been changed");
+            match part {
+                Part::Bundle => {
+                    let at = content
+                        .windows(CHAIN_START.len())
+                        .position(|it| it == CHAIN_START)
+                        .context("no chain")?;
+                    (key, chain) = (content[..at].to_vec().into(), content[at..].to_vec());
+                }
+                Part::Key => key = content,
+                Part::Chain => chain = content.to_vec(),
+                Part::Roots => roots = content.to_vec(),
+            }
+        }
+        let State { namespace, pod, uid, attributes, group, refresh_at, not_after, .. } = state;
+        Ok(Self {
+            layout: Layout { pod: Key::new(&namespace, &pod), uid, attributes, group },
+            credential: Credential { key, chain, refresh_at, not_after }.into(),
+            roots: roots.into(),
+        })
+    }
+
+    /// Whether both make the same files.
+    pub(super) fn looks_like(&self, other: &Self) -> bool {
+        let state = |content: &Self| Some(content.files().ok()?.pop()?.content);
+        state(self) == state(other)
+    }
+}
+
+fn digest(content: &[u8]) -> String {
+    pki::hex(&pki::sha256(content))
+}

@@ -1,0 +1,53 @@
+//! The roots that the pod signer publishes.
+
+use anyhow::{Result, ensure};
+use e2e::authority::Credential;
+use e2e::{Proxy, eventually};
+use serde_json::{Value, json};
+
+use super::scene::Scene;
+
+#[tokio::test]
+async fn both_kinds_of_bundle_are_kept_and_never_shrink() -> Result<()> {
+    let scene = Scene::new().await?;
+    let root = String::from_utf8(scene.root.certificate_pem()?)?;
+    let (map, bundle) =
+        ("configmap/kubetrust-trust-bundles", format!("clustertrustbundle/{}:peer:bundle", scene.domain));
+    let published = || async {
+        let both: Value =
+            serde_json::from_str(&scene.kubectl(&format!("get {map} {bundle} -o json")).await?)?;
+        let [data, spec] = [&both["items"][0]["data"], &both["items"][1]["spec"]];
+        ensure!(["peer", "client"].iter().all(|profile| data[format!("{}_{profile}", scene.domain)] == root));
+        ensure!(*spec == json!({ "signerName": scene.signer_name("peer"), "trustBundle": root }));
+        Ok(())
+    };
+    let signer = scene.signer().await?;
+    eventually("the roots are published", published).await?;
+
+    scene.kubectl(&format!("delete {map} {bundle} clusterissuer/{}", scene.name)).await?;
+    eventually("they are back", published).await?;
+    let other = String::from_utf8(Credential::root("other")?.certificate_pem()?)?;
+    for (object, patch) in [
+        (map, json!({ "data": { format!("{}_peer", scene.domain): other } })),
+        (&bundle, json!({ "spec": { "trustBundle": other } })),
+    ] {
+        scene
+            .plane
+            .kubectl(&["-n", &scene.name, "patch", object, "--type=merge", "-p", &patch.to_string()])
+            .await?;
+    }
+    eventually("they are mended", published).await?;
+
+    drop(signer);
+    let proxy = Proxy::start(scene.plane)?;
+    let again = scene.controller()?.through(&proxy).arg("-enable-pod-signer").start().await?;
+    eventually("each has been looked at", || async {
+        ensure!(
+            again.metric("kubetrust_reconcile_total", &[("controller", "trustbundle")]).await? >= Some(3.0)
+        );
+        Ok(())
+    })
+    .await?;
+    assert_eq!([proxy.writes("configmaps"), proxy.writes("clustertrustbundles")], [[], []]);
+    Ok(())
+}

@@ -1,0 +1,109 @@
+//! CertificateSigningRequests of ordinary workloads.
+
+use anyhow::Result;
+use e2e::{Controller, node, tls};
+use serde_json::{Value, json};
+
+use super::requester::{Requester, csr, lifetime};
+use super::scene::Scene;
+
+/// The account `web`, whose pod has an address and a Service.
+async fn workload(scene: &Scene) -> Result<Requester<'_>> {
+    let name = &scene.name;
+    scene.kubectl("create serviceaccount web").await?;
+    scene.kubectl(&format!("create clusterrole {name} --verb=create --resource=csr")).await?;
+    scene
+        .kubectl(&format!(
+            "create clusterrolebinding {name} --clusterrole={name} --serviceaccount={name}:web"
+        ))
+        .await?;
+    let right =
+        json!({ "verb": "create", "group": "certificates.k8s.io", "resource": "certificatesigningrequests" });
+    scene.plane.await_right(name, "web", right).await?;
+    node::enrol(scene.plane, name).await?;
+    let mut pod = node::pod(name, "web", name, Value::Null);
+    pod["spec"]["serviceAccountName"] = json!("web");
+    node::create_pod(scene.plane, &pod).await?;
+    let status = json!({ "status": { "podIP": "10.1.0.7", "podIPs": [{ "ip": "10.1.0.7" }] } });
+    scene.kubectl(&format!("patch pod web --subresource=status --type=merge -p {status}")).await?;
+    scene.service("web", json!({ "selector": { "app": "web" }, "externalIPs": ["192.0.2.9"] })).await?;
+    Requester::with_token(scene, &scene.plane.token(name, "web").await?).await
+}
+
+async fn start(scene: &Scene, approve: &str) -> Result<Controller> {
+    let flags = ["-enable-pod-signer=false", "-csr-signers", &scene.signer_name("peer"), "-approve", approve];
+    scene.controller()?.args(flags).start().await
+}
+
+#[tokio::test]
+async fn a_workload_gets_its_own_names_and_no_others() -> Result<()> {
+    let scene = Scene::new().await?;
+    let (_signer, web, signer) =
+        (start(&scene, "enforce").await?, workload(&scene).await?, scene.signer_name("peer"));
+    let (host, id) = (format!("web.{}.svc", scene.name), scene.id("web"));
+    let unlisted = web.send("csr", csr(&scene.signer_name("client"), &[], &[&id])?).await?;
+
+    let mut draft = csr(&signer, &[("CN", &host)], &[&host, &id, "10.1.0.7", "localhost"])?;
+    draft["spec"]["expirationSeconds"] = json!(600);
+    let own = web.send("csr", draft).await?;
+    let leaf = own.leaf().await?;
+    assert_eq!(tls::names(&leaf), ["localhost", &host, &id]);
+    assert!(
+        (2400..2460).contains(&lifetime(&leaf)) && leaf.verify(&scene.ca.key)?,
+        "ten minutes and the backdating"
+    );
+    assert_eq!(own.status().await?["conditions"][0]["reason"], "KubeCAApproved");
+    for reason in ["Approved", "Signed"] {
+        scene.events(&own.name, reason).await?;
+    }
+
+    for (subject, name) in [
+        (&[][..], "bank.bank.svc"),
+        (&[], "192.0.2.9"),
+        (&[], &scene.id("default")),
+        (&[("CN", "admin")], &host),
+        (&[("O", "system:masters")], &host),
+    ] {
+        let request = web.send("csr", csr(&signer, subject, &[name])?).await?;
+        request.refused("Denied NamesNotAllowed").await?;
+        scene.events(&request.name, "Denied").await?;
+    }
+    scene.set_issuer(json!({ "policy": { "allowedDNSNames": [] } })).await?;
+    let refusal = web.send("csr", csr(&signer, &[], &[&host])?).await?.refused("Denied").await?;
+    assert!(refusal.contains("allowedDNSNames") && unlisted.is_pending().await?, "{refusal}");
+    Ok(())
+}
+
+#[tokio::test]
+async fn someone_elses_approval_stands_but_bad_content_still_fails() -> Result<()> {
+    let scene = Scene::new().await?;
+    let (web, signer) = (workload(&scene).await?, scene.signer_name("peer"));
+    let foreign = web.send("csr", csr(&signer, &[("O", "ops"), ("CN", "any")], &["any.example"])?).await?;
+    let broken = web.send("csr", csr(&signer, &[], &["not a name"])?).await?;
+    scene.kubectl(&format!("certificate approve {} {}", foreign.name, broken.name)).await?;
+
+    let _signer = start(&scene, "enforce").await?;
+
+    let leaf = foreign.leaf().await?;
+    assert_eq!((leaf.subject_name().entries().count(), lifetime(&leaf)), (2, 48 * 3600));
+    broken.refused("Failed SigningFailed").await?;
+    scene.events(&broken.name, "SigningFailed").await.map(drop)
+}
+
+#[tokio::test]
+async fn off_and_audit_sign_without_approval() -> Result<()> {
+    let scene = Scene::new().await?;
+    let web = workload(&scene).await?;
+    for mode in ["off", "audit"] {
+        let signer = start(&scene, mode).await?;
+        let request = web.send("csr", csr(&scene.signer_name("peer"), &[], &["bank.bank.svc"])?).await?;
+        request.leaf().await?;
+        assert!(
+            request.status().await?["conditions"].is_null() && signer.logs().contains("gets any name signed")
+        );
+        if mode == "audit" {
+            assert!(scene.events(&request.name, "ApprovalAudit").await?[0].contains("bank.bank.svc"));
+        }
+    }
+    Ok(())
+}

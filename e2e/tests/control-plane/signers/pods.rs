@@ -1,0 +1,165 @@
+//! The pod signer, asked by hand.
+
+use anyhow::Result;
+use e2e::{Controller, Fault, Proxy, Rule, node, tls};
+use jiff::SignedDuration;
+use serde_json::json;
+
+use super::requester::{Requester, lifetime};
+use super::scene::{Scene, apis};
+use crate::clusters::exclusive;
+
+#[tokio::test]
+async fn a_leaf_ends_with_its_ca_and_a_ca_with_minutes_left_leaves_requests_pending() -> Result<()> {
+    for api in apis().await? {
+        let mut scene = Scene::new().await?;
+        let (pod, lasting) = (scene.pod("web", json!({})).await?, scene.ca.clone());
+        scene.ca = lasting.renewed(Some(&scene.root), SignedDuration::from_hours(5))?;
+        let signer = scene.signer().await?;
+        let leaf = Requester::agent(&scene, &scene.name).await?.ask(api, &pod).await?.leaf().await?;
+        assert!(leaf.not_after() == scene.ca.certificate.not_after());
+        drop(signer);
+
+        scene.ca = lasting.renewed(Some(&scene.root), SignedDuration::from_mins(30))?;
+        let signer = scene.signer().await?;
+        let request = Requester::agent(&scene, &scene.name).await?.ask(api, &pod).await?;
+        assert!(scene.events("web", "SigningDelayed").await?[0].contains("renew the CA"));
+        assert!(request.is_pending().await?);
+        drop(signer);
+
+        scene.ca = lasting;
+        let _signer = scene.signer().await?;
+        assert_eq!(lifetime(&request.leaf().await?), 86_400);
+    }
+    Ok(())
+}
+
+#[tokio::test]
+async fn the_live_pod_decides_between_two_of_one_name() -> Result<()> {
+    for api in apis().await? {
+        let scene = Scene::new().await?;
+        let (_signer, agent) = (scene.signer().await?, Requester::agent(&scene, &scene.name).await?);
+        let earlier = scene.pod("web-0", json!({})).await?;
+        agent.ask(api, &earlier).await?.leaf().await?;
+        scene.delete_pod("web-0").await?;
+        assert!(
+            agent.ask(api, &earlier).await?.refused("Denied PodMismatch").await?.contains("does not exist")
+        );
+
+        let later = scene.pod("web-0", json!({})).await?;
+        agent.ask(api, &later).await?.leaf().await?;
+        assert!(agent.ask(api, &earlier).await?.refused("Denied PodMismatch").await?.contains("another UID"));
+    }
+    Ok(())
+}
+
+#[tokio::test]
+async fn a_stateful_pods_first_leaf_has_its_own_name_and_not_its_siblings() -> Result<()> {
+    for api in apis().await? {
+        let scene = Scene::new().await?;
+        let (_signer, agent) = (scene.signer().await?, Requester::agent(&scene, &scene.name).await?);
+        scene.service("db", json!({ "clusterIP": "None", "selector": { "app": "db" } })).await?;
+        scene.service("other", json!({ "selector": { "app": "other" } })).await?;
+        let mut pods = Vec::new();
+        for name in ["db-0", "db-1"] {
+            let mut pod = scene.manifest(name, json!({ "maxExpirationSeconds": "7200" }));
+            (pod["spec"]["hostname"], pod["spec"]["subdomain"]) = (json!(name), json!("db"));
+            pod["metadata"]["labels"]["app"] = json!("db");
+            pods.push(node::create_pod(scene.plane, &pod).await?);
+        }
+        let leaf = agent.ask(api, &pods[0]).await?.leaf().await?;
+
+        let hosts =
+            ["db-0.db.NS.svc", "db-0.db.NS.svc.cluster.local", "db.NS.svc", "db.NS.svc.cluster.local"];
+        let want: Vec<_> =
+            hosts.iter().map(|it| it.replace("NS", &scene.name)).chain([scene.id("default")]).collect();
+        assert_eq!(
+            (tls::names(&leaf), lifetime(&leaf), leaf.subject_name().entries().count()),
+            (want, 7200, 0)
+        );
+    }
+    Ok(())
+}
+
+#[tokio::test]
+async fn what_can_heal_leaves_the_request_pending_until_it_has() -> Result<()> {
+    for api in apis().await? {
+        let scene = Scene::new().await?;
+        let (proxy, agent) = (Proxy::start(scene.plane)?, Requester::agent(&scene, &scene.name).await?);
+        scene.kubectl(&format!("delete clusterissuer {}", scene.name)).await?;
+        let _signer = scene.controller()?.through(&proxy).arg("-enable-pod-signer").start().await?;
+        let annotations = json!({ "podcert.kubetrust.io/services": "late" }).to_string();
+        let request =
+            agent.ask(api, &scene.pod("web", json!({ "userAnnotations": annotations })).await?).await?;
+        let says = async |words: &str| {
+            e2e::eventually(words, || async {
+                anyhow::ensure!(
+                    scene.events("web", "SigningDelayed").await?.iter().any(|it| it.contains(words))
+                );
+                Ok(())
+            })
+            .await
+        };
+
+        says("no ClusterIssuer has the issuerLabel").await?;
+        scene.set_issuer(json!({ "policy": { "allowedURIs": ["("] } })).await?;
+        says("is not ready").await?;
+        scene.set_issuer(json!({})).await?;
+        says("there is no Service late").await?;
+        assert!(request.is_pending().await?);
+        let _outage = proxy.add(Rule::new("PATCH", "/status", Fault::Fail(500)).times(1));
+        scene.service("late", json!({ "selector": { "app": "web" } })).await?;
+
+        assert!(tls::names(&request.leaf().await?).contains(&format!("late.{}.svc", scene.name)));
+        says("HTTP 500").await?;
+        assert_eq!(scene.events("web", "SigningDelayed").await?.len(), 4);
+    }
+    Ok(())
+}
+
+#[tokio::test]
+async fn a_stale_cache_denies_nothing() -> Result<()> {
+    let scene = Scene::new().await?;
+    scene
+        .set_issuer(json!({ "policy": { "namespaceSelector": { "matchLabels": { "in": "yes" } } } }))
+        .await?;
+    let (proxy, agent) = (Proxy::start(scene.plane)?, Requester::agent(&scene, &scene.name).await?);
+    let _blind = proxy.add(Rule::new("GET", "/namespaces?&watch=true", Fault::Fail(500)));
+    let _signer = scene.controller()?.through(&proxy).arg("-enable-pod-signer").start().await?;
+    let pod = scene.pod("web", json!({})).await?;
+    agent.ask("csr", &pod).await?.refused("Denied NamespaceNotAllowed").await?;
+
+    scene.kubectl(&format!("label namespace {} in=yes", scene.name)).await?;
+
+    agent.ask("csr", &pod).await?.leaf().await?;
+    assert_eq!(proxy.open_watches("/namespaces?"), 0);
+    Ok(())
+}
+
+#[tokio::test]
+async fn rights_for_certificates_alone_are_enough_unless_the_signer_is_asked_for() -> Result<()> {
+    let (plane, _turn) = exclusive().await?;
+    Controller::install(plane).await?;
+    let mut rbac = e2e::manifests::parse(include_str!("../../../manifests/cert-controller-rbac.yaml"))?;
+    rbac[2]["rules"].as_array_mut().unwrap().truncate(6);
+    let rbac: Vec<_> =
+        rbac[1..4].iter().map(|it| it.to_string().replace("cert-controller\"", "earlier\"")).collect();
+    plane
+        .apply(&format!(
+            "{{apiVersion: v1, kind: Namespace, metadata: {{name: kubetrust-earlier}}}}\n---\n{}",
+            rbac.join("\n---\n")
+        ))
+        .await?;
+    let kubeconfig =
+        plane.token_kubeconfig(plane.url(), &plane.token("kubetrust-earlier", "earlier").await?)?;
+    let launch = Controller::on(plane).kubeconfig(kubeconfig).arg("-enable-leader-election=false");
+
+    let controller = launch.start().await?;
+    plane.apply_path(e2e::binaries::repository().join("examples/cert-controller")).await?;
+    e2e::objects::ready(&e2e::objects::certificates(&plane.client()?, "shop"), "web").await?;
+    assert!(
+        controller.logs().contains("the pod signer is not running") && controller.readyz().await?.0 == 200
+    );
+
+    launch.arg("-enable-pod-signer").spawn().await?.wait_until_unready("get on pods").await
+}

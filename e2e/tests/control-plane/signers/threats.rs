@@ -1,0 +1,131 @@
+//! What a node's stolen agent token can get: only what that node's own pods declare.
+
+use anyhow::Result;
+use e2e::node::{self, AGENT, AGENT_NAMESPACE};
+use kube::ResourceExt;
+use serde_json::{Value, json};
+
+use super::requester::{Requester, csr};
+use super::scene::{Scene, apis};
+
+async fn forbidden(requester: &Requester<'_>, api: &str, draft: Value, cause: &str) {
+    let error = requester.send(api, draft).await.unwrap_err().to_string();
+    assert!(error.contains("kubetrust-pod-certificates") && error.contains(cause), "{error}");
+}
+
+#[tokio::test]
+async fn one_nodes_agent_gets_nothing_for_another_nodes_pod() -> Result<()> {
+    for api in apis().await? {
+        let scene = Scene::new().await?;
+        let (_signer, honest) = (scene.signer().await?, Requester::agent(&scene, &scene.name).await?);
+        let thief = Requester::agent(&scene, &format!("{}-thief", scene.name)).await?;
+        let pod = scene.pod("web", json!({})).await?;
+
+        assert!(thief.ask(api, &pod).await?.refused("Denied PodMismatch").await?.contains("is not on node"));
+
+        let mut for_another_signer = thief.draft(api, &pod).await?;
+        for_another_signer["spec"]["signerName"] = json!("example.org/any");
+        forbidden(&thief, api, for_another_signer, "only signers in these domains").await;
+        honest.ask(api, &pod).await?.leaf().await?;
+    }
+    Ok(())
+}
+
+#[tokio::test]
+async fn a_pcr_names_its_makers_node_and_its_pods_account() -> Result<()> {
+    let scene = Scene::new().await?;
+    let (_signer, honest) = (scene.signer().await?, Requester::agent(&scene, &scene.name).await?);
+    let thief = Requester::agent(&scene, &format!("{}-thief", scene.name)).await?;
+    let unbound = Requester::with_token(&scene, &scene.plane.token(AGENT_NAMESPACE, AGENT).await?).await?;
+    let mut admin = Requester::agent(&scene, &scene.name).await?;
+    admin.client = scene.client.clone();
+    let draft = honest.draft("pcr", &scene.pod("web", json!({})).await?).await?;
+    let with = |field: &str, value: &str| {
+        let mut changed = draft.clone();
+        changed["spec"][field] = json!(value);
+        changed
+    };
+
+    forbidden(&thief, "pcr", draft.clone(), "its token is bound to").await;
+    forbidden(&thief, "pcr", with("nodeUID", &thief.node.1), "its token is bound to").await;
+    forbidden(&honest, "pcr", with("nodeUID", "earlier"), "its token is bound to").await;
+    forbidden(&unbound, "pcr", draft.clone(), "its token is bound to").await;
+    forbidden(&admin, "pcr", draft.clone(), "only the kubelet of that node").await;
+
+    scene.kubectl("create serviceaccount bank").await?;
+    let mut as_bank = with("serviceAccountName", "bank");
+    as_bank["spec"]["serviceAccountUID"] =
+        json!(scene.kubectl("get sa bank -o jsonpath={.metadata.uid}").await?);
+    for draft in [as_bank, with("serviceAccountUID", "earlier")] {
+        assert!(
+            honest.send("pcr", draft).await?.refused("Denied PodMismatch").await?.contains("ServiceAccount")
+        );
+    }
+    honest
+        .send("pcr", with("signerName", &scene.signer_name("client")))
+        .await?
+        .refused("Denied SignerNotRequested")
+        .await?;
+    Ok(())
+}
+
+#[tokio::test]
+async fn a_csr_with_names_of_the_agents_choosing_fails_even_if_approved_by_hand() -> Result<()> {
+    let scene = Scene::new().await?;
+    let (agent, signer) = (Requester::agent(&scene, &scene.name).await?, scene.signer_name("peer"));
+    let uri = |pod: &kube::api::DynamicObject| {
+        format!("podcert://{}/{}/{}/id", scene.name, pod.name_any(), pod.uid().unwrap())
+    };
+    let (own, bank) = (uri(&scene.pod("web", json!({})).await?), scene.id("bank"));
+    let mut elsewhere = scene.manifest("elsewhere", json!({}));
+    elsewhere["spec"]["nodeName"] = json!("another");
+    let elsewhere = uri(&node::create_pod(scene.plane, &elsewhere).await?);
+    let mut forged_node = csr(&signer, &[], &[&elsewhere])?;
+    forged_node["spec"]["extra"] = json!({ "authentication.kubernetes.io/node-name": ["another"] });
+    let unbound = Requester::with_token(&scene, &scene.plane.token(AGENT_NAMESPACE, AGENT).await?).await?;
+
+    let mut requests = Vec::new();
+    for (requester, draft, reason) in [
+        (&agent, csr(&signer, &[], &[&bank])?, "NameNotAllowed"),
+        (&agent, csr(&signer, &[], &[&own, &bank])?, "NameNotAllowed"),
+        (&agent, csr(&signer, &[], &[&own, "bank.svc"])?, "NameNotAllowed"),
+        (&agent, csr(&signer, &[("O", "system:masters")], &[&own])?, "NameNotAllowed"),
+        (&agent, forged_node, "PodMismatch"),
+        (&unbound, csr(&signer, &[], &[&own])?, "PodMismatch"),
+    ] {
+        let approved = requester.send("csr", draft.clone()).await?;
+        scene.kubectl(&format!("certificate approve {}", approved.name)).await?;
+        requests.extend([
+            (approved, format!("Failed {reason}")),
+            (requester.send("csr", draft).await?, format!("Denied {reason}")),
+        ]);
+    }
+    // The general signer would take anyone else's approved request unexamined.
+    let _signer = scene
+        .controller()?
+        .args(["-enable-pod-signer", "-csr-signers", &scene.signer_name("*")])
+        .start()
+        .await?;
+
+    for (request, want) in requests {
+        request.refused(&want).await?;
+        assert!(request.status().await?["certificate"].is_null());
+    }
+    Ok(())
+}
+
+#[tokio::test]
+async fn a_policy_for_another_agent_or_domain_is_named_and_nothing_is_signed() -> Result<()> {
+    let scene = Scene::new().await?;
+    let agent = Requester::agent(&scene, &scene.name).await?;
+    let launch = scene.controller()?.args(["-enable-pod-signer", "-pod-signer-domains=uncovered.test"]);
+    let signer = launch.start().await?;
+
+    let request = agent.ask("csr", &scene.pod("web", json!({})).await?).await?;
+
+    assert!(scene.events("web", "SigningDelayed").await?[0].contains("covers the domains"));
+    assert!(request.is_pending().await?);
+    drop(signer);
+    let _waived = launch.arg("-no-policy-check").start().await?;
+    request.leaf().await.map(drop)
+}
