@@ -53,7 +53,7 @@ rules:
     verbs: [list, watch]
   - apiGroups: [certificates.k8s.io]
     resources: [certificatesigningrequests]
-    verbs: [list, watch]
+    verbs: [get, list, watch]
   - apiGroups: [certificates.k8s.io]
     resources: [certificatesigningrequests/status, certificatesigningrequests/approval]
     verbs: [patch]

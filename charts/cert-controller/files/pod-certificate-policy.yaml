@@ -6,12 +6,17 @@ metadata:
   name: kubetrust-pod-certificates
 spec:
   failurePolicy: Fail
+  # Server-side apply takes this as one value, so the defaults are spelt out, or a second apply would conflict.
   matchConstraints:
+    matchPolicy: Equivalent
+    namespaceSelector: {}
+    objectSelector: {}
     resourceRules:
       - apiGroups: [certificates.k8s.io]
         apiVersions: ["*"]
         operations: [CREATE]
         resources: [podcertificaterequests, certificatesigningrequests]
+        scope: "*"
   variables:
     - name: agent
       expression: '"system:serviceaccount:kubetrust-kubelet-podcert-agent:kubelet-podcert-agent"'

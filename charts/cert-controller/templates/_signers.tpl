@@ -8,9 +8,11 @@ system:serviceaccount:{{ .Values.podSigner.agent.namespace }}:{{ .Values.podSign
 {{- if (.Values.podSigner).enabled }}
 - --enable-pod-signer=true
 - --pod-signer-domains={{ join "," .Values.podSigner.domains }}
-- --pod-agent-user={{ include "cert-controller.agentUser" . }}
 {{- else }}
 - --enable-pod-signer=false
+{{- end }}
+{{- if .Values.podSigner }}
+- --pod-agent-user={{ include "cert-controller.agentUser" . }}
 {{- end }}
 {{- with (.Values.csrSigner).signers }}
 {{- if and ($.Values.podSigner).enabled (ne $.Values.csrSigner.approve "enforce") }}
@@ -22,21 +24,21 @@ system:serviceaccount:{{ .Values.podSigner.agent.namespace }}:{{ .Values.podSign
 {{- end }}
 {{- end }}
 
-{{/* Takes (list APPROVES DOMAINS VERBS): what answering CertificateSigningRequests needs. */}}
+{{/* Takes a dict of approves, domains and verbs: what answering CertificateSigningRequests needs. */}}
 {{- define "cert-controller.csrRules" }}
 - apiGroups: [certificates.k8s.io]
   resources: [certificatesigningrequests]
-  verbs: [list, watch]
+  verbs: [get, list, watch]
 - apiGroups: [certificates.k8s.io]
-  resources: [certificatesigningrequests/status{{ if first . }}, certificatesigningrequests/approval{{ end }}]
+  resources: [certificatesigningrequests/status{{ if .approves }}, certificatesigningrequests/approval{{ end }}]
   verbs: [patch]
 - apiGroups: [certificates.k8s.io]
   resources: [signers]
   resourceNames:
-    {{- range index . 1 }}
+    {{- range .domains }}
     - {{ . }}/*
     {{- end }}
-  verbs: [{{ if first . }}approve, {{ end }}{{ last . }}]
+  verbs: [{{ if .approves }}approve, {{ end }}{{ .verbs }}]
 {{- end }}
 
 {{- define "cert-controller.signerRules" }}
@@ -57,12 +59,12 @@ system:serviceaccount:{{ .Values.podSigner.agent.namespace }}:{{ .Values.podSign
   resources: [validatingadmissionpolicies, validatingadmissionpolicybindings]
   resourceNames: [kubetrust-pod-certificates]
   verbs: [list, watch]
-{{- include "cert-controller.csrRules" (list true .Values.podSigner.domains "sign, attest") }}
+{{- include "cert-controller.csrRules" (dict "approves" true "domains" .Values.podSigner.domains "verbs" "sign, attest") }}
 {{- end }}
 {{- with (.Values.csrSigner).signers }}
 {{- $domains := list }}
 {{- range . }}{{ $domains = append $domains (splitList "/" . | first) }}{{ end }}
-{{- include "cert-controller.csrRules" (list (eq $.Values.csrSigner.approve "enforce") (uniq $domains) "sign") }}
+{{- include "cert-controller.csrRules" (dict "approves" (eq $.Values.csrSigner.approve "enforce") "domains" (uniq $domains) "verbs" "sign") }}
 {{- if ne $.Values.csrSigner.approve "off" }}
 - apiGroups: [""]
   resources: [pods]

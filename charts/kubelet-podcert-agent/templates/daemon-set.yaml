@@ -30,10 +30,13 @@ spec:
         - {{ include "kubetrust.container" (list . $args "node") | indent 10 | trim }}
           volumeMounts:
             - {name: pods, mountPath: {{ print $root "/pods" | quote }}, mountPropagation: Bidirectional}
-            - {name: plugins, mountPath: {{ print $root "/plugins" | quote }}}
+            - {name: plugins, mountPath: {{ print $root "/plugins/podcert.kubetrust.io" | quote }}}
             - {name: plugins-registry, mountPath: {{ print $root "/plugins_registry" | quote }}}
       volumes:
-        {{- range list "pods" "plugins" "plugins_registry" }}
-        - name: {{ replace "_" "-" . }}
-          hostPath: {path: {{ print $root "/" . | quote }}, type: Directory}
-        {{- end }}
+        - name: pods
+          hostPath: {path: {{ print $root "/pods" | quote }}, type: Directory}
+        # Only our own folder: a copy of other drivers' mounts would keep their devices busy.
+        - name: plugins
+          hostPath: {path: {{ print $root "/plugins/podcert.kubetrust.io" | quote }}, type: DirectoryOrCreate}
+        - name: plugins-registry
+          hostPath: {path: {{ print $root "/plugins_registry" | quote }}, type: Directory}

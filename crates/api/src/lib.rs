@@ -5,4 +5,5 @@
 pub mod certificates;
 pub mod duration;
 pub mod kubeca;
+pub mod pod;
 pub mod podcert;

@@ -28,13 +28,12 @@ pub const DNS_NAMES: &str = "podcert.kubetrust.io/dns-names";
 pub const NODE_NAME_EXTRA: &str = "authentication.kubernetes.io/node-name";
 /// Likewise, the UID of its node.
 pub const NODE_UID_EXTRA: &str = "authentication.kubernetes.io/node-uid";
-/// The annotation of a pod that only mirrors a node's static pod.
-pub const MIRROR: &str = "kubernetes.io/config.mirror";
 
 /// The lifetime that a volume accepts unless it says otherwise, as in the kubelet's projection.
 pub const DEFAULT_EXPIRATION_SECONDS: i64 = 86_400;
 /// From an hour to 91 days, which is what the API server admits.
 const EXPIRATION_SECONDS: RangeInclusive<i64> = 3600..=7_862_400;
+const MAX_ANNOTATION_BYTES: usize = 16 << 10;
 
 /// When a certificate should be replaced: at two thirds of its life, in whole seconds.
 pub fn refresh_time(not_before: Timestamp, not_after: Timestamp) -> Timestamp {
@@ -116,6 +115,9 @@ impl Declaration {
             .map_or(Some(DEFAULT_EXPIRATION_SECONDS), |text| text.parse().ok())
             .filter(|seconds| EXPIRATION_SECONDS.contains(seconds))
             .ok_or("maxExpirationSeconds: must be whole seconds, from 3600 to 7862400")?;
+        if annotations.is_some_and(|text| text.len() > MAX_ANNOTATION_BYTES) {
+            return Err("userAnnotations: longer than 16 KiB".to_owned());
+        }
         let annotations = serde_json::from_str(annotations.unwrap_or("{}"))
             .map_err(|error| format!("userAnnotations: must be a JSON object of strings: {error}"))?;
         Ok(Self { signer, max_expiration_seconds, annotations })

@@ -106,7 +106,15 @@ impl Program<'_> {
             Some(authority) => authority.clone(),
             None => {
                 process
-                    .insist(|| embedded::load_or_create(client, &secret, flags.new_ca, process.clock.now()))
+                    .insist(|| {
+                        embedded::load_or_create(
+                            client,
+                            &secret,
+                            flags.new_ca,
+                            flags.enable_operator,
+                            process.clock.now(),
+                        )
+                    })
                     .await
             }
         };

@@ -18,10 +18,9 @@ use serde::de::DeserializeOwned;
 use tokio::sync::watch;
 use tracing::warn;
 
+use crate::paging::{PAGE_SIZE, smaller_page};
 use crate::{Any, Collection, Key, Kind, Object, Selection, lock};
 
-/// A page is held whole while it is summarised, so its size sets the peak of memory.
-const PAGE_SIZE: u32 = 250;
 /// kube gives up on a silent watch, but not on a list. The API server's own limit is one minute.
 const PAGE_TIMEOUT: Duration = Duration::from_secs(90);
 
@@ -122,7 +121,7 @@ impl<T> Cache<T> {
         let mut config = watcher::Config::default().page_size(PAGE_SIZE);
         (config.label_selector, config.field_selector) = selection.selectors();
         let url = api.resource_url();
-        loop {
+        'list: loop {
             let mut events = pin!(watcher(api.clone(), config.clone()).default_backoff());
             let mut patience = PAGE_TIMEOUT;
             while let Ok(Some(event)) = tokio::time::timeout(patience, events.next()).await {
@@ -135,6 +134,10 @@ impl<T> Cache<T> {
                     // Routine: the server has compacted its history, and a list follows.
                     Err(watcher::Error::WatchError(status)) if status.code == 410 => {}
                     Err(error) => {
+                        if let Some(size) = config.page_size.and_then(|size| smaller_page(&error, size)) {
+                            config.page_size = Some(size);
+                            continue 'list;
+                        }
                         if is_not_found(&error) {
                             on_gone();
                         }

@@ -3,7 +3,7 @@
 use std::fmt;
 use std::sync::Arc;
 
-use kube::api::{ApiResource, ListParams, Patch, PatchParams, PostParams};
+use kube::api::{ApiResource, Patch, PatchParams, PostParams};
 use kube::core::{GroupVersionKind, Request};
 use kube::{Api, Client, Resource};
 use serde_json::Value;
@@ -85,11 +85,13 @@ impl Collection {
         self.api(key.namespace()).get_opt(key.name()).await.attempt("read", self.describe(key))
     }
 
-    /// Reads some from the API server, in one piece.
-    pub async fn list(&self, selection: &Selection) -> Result<Vec<Object<Any>>, ApiError> {
-        let (label_selector, field_selector) = selection.selectors();
-        let params = ListParams { label_selector, field_selector, ..ListParams::default() };
-        Ok(self.api(&selection.namespace).list(&params).await.attempt("list", &self.resource.plural)?.items)
+    /// Reads some from the API server, and keeps a summary of each.
+    pub async fn list<T>(
+        &self,
+        selection: &Selection,
+        summarise: impl Fn(Object<Any>) -> T,
+    ) -> Result<Vec<T>, ApiError> {
+        crate::list(&self.api(&selection.namespace), selection, summarise).await
     }
 
     /// Creates one from `body`, which holds its name. It is a conflict if one exists.

@@ -15,6 +15,7 @@ pub mod lease;
 pub mod metadata;
 mod object;
 mod optional;
+mod paging;
 pub mod preflight;
 pub mod process;
 pub mod secret;
@@ -28,8 +29,9 @@ pub use collection::{Collection, Selection};
 pub use error::{ApiError, Attempt};
 pub use index::Index;
 pub use key::Key;
-pub use object::{Any, Kind, Object, read_metadata};
+pub use object::{Any, Kind, Object};
 pub use optional::OptionalApi;
+pub use paging::list;
 
 /// Locks through poison, so that a panic over one object does not spread to all the others.
 pub fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {

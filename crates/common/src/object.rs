@@ -12,22 +12,26 @@ use k8s_openapi::apimachinery::pkg::apis::meta::v1::{OwnerReference, Time};
 use kube::api::{ApiResource, ObjectMeta, Patch, PatchParams, PostParams};
 use kube::core::{DynamicResourceScope, Request};
 use kube::{Api, Client, Resource};
+use serde::de::DeserializeOwned;
 use serde::{Deserialize, Deserializer};
 use serde_json::Value;
 
 use crate::{ApiError, Attempt, Key};
 
 /// An object of kind `K`: the metadata that the API server vouches for, and the rest as plain JSON.
+///
+/// JSON values take many times the room of their text. So for a kind that tenants can make large, `Spec` and
+/// `Status` name the few fields that are wanted, in types that every stored object fits.
 #[derive(Clone, Default, Deserialize)]
-#[serde(default, bound = "K: Default")]
-pub struct Object<K> {
+#[serde(default, bound = "K: Default, Spec: Default + Deserialize<'de>, Status: Default + Deserialize<'de>")]
+pub struct Object<K, Spec = Value, Status = Value> {
     /// Without `managedFields` and `finalizers`.
-    #[serde(deserialize_with = "read_metadata")]
+    #[serde(deserialize_with = "metadata")]
     pub metadata: ObjectMeta,
     /// The spec.
-    pub spec: Value,
+    pub spec: Spec,
     /// The status.
-    pub status: Value,
+    pub status: Status,
     /// A Secret's or ConfigMap's content.
     pub data: Value,
     /// A Secret's type.
@@ -39,8 +43,7 @@ pub struct Object<K> {
     kind: PhantomData<K>,
 }
 
-/// Reads the metadata that the API server vouches for, for `#[serde(deserialize_with)]`.
-pub fn read_metadata<'de, D: Deserializer<'de>>(input: D) -> Result<ObjectMeta, D::Error> {
+fn metadata<'de, D: Deserializer<'de>>(input: D) -> Result<ObjectMeta, D::Error> {
     #[derive(Deserialize)]
     #[serde(rename_all = "camelCase")]
     struct Vouched {
@@ -78,7 +81,9 @@ pub fn read_metadata<'de, D: Deserializer<'de>>(input: D) -> Result<ObjectMeta, 
 pub trait Kind: Resource<DynamicType = ()> + Clone + Default {}
 impl<K: Resource<DynamicType = ()> + Clone + Default> Kind for K {}
 
-impl<K: Kind> Object<K> {
+impl<K: Kind, Spec: Clone + Default + DeserializeOwned, Status: Clone + Default + DeserializeOwned>
+    Object<K, Spec, Status>
+{
     /// The objects in `namespace`, or in all if that is empty.
     pub fn api(client: &Client, namespace: &str) -> Api<Self> {
         match namespace {
@@ -121,13 +126,13 @@ impl<K: Kind> Object<K> {
 }
 
 /// Shows no content, which may be a Secret's.
-impl<K> fmt::Debug for Object<K> {
+impl<K, Spec, Status> fmt::Debug for Object<K, Spec, Status> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(f, "Object({})", Key::of(&self.metadata))
     }
 }
 
-impl<K: Kind> Resource for Object<K> {
+impl<K: Kind, Spec, Status> Resource for Object<K, Spec, Status> {
     type DynamicType = ();
     type Scope = DynamicResourceScope;
 

@@ -26,8 +26,10 @@ const PATHS: [(&str, Part); 4] = [
 /// Leaves room for the kubelet's own folders within the 4,096 bytes of a path.
 const MAX_PATH_BYTES: usize = 1024;
 const MAX_NAME_BYTES: usize = 255;
-/// The API server's limit for annotations.
-const MAX_BYTES: usize = 256 << 10;
+/// Each folder takes kernel memory, which counts as the agent's.
+const MAX_DEPTH: usize = 8;
+/// Of all attributes together.
+const MAX_BYTES: usize = 24 << 10;
 
 /// As a pod states them.
 pub(crate) type Raw = BTreeMap<String, String>;
@@ -36,6 +38,10 @@ pub(crate) type Raw = BTreeMap<String, String>;
 pub(crate) fn own(mut raw: Raw) -> Raw {
     raw.retain(|name, _| !name.starts_with(KUBELET_PREFIX));
     raw
+}
+
+pub(crate) fn is_oversized(raw: &Raw) -> bool {
+    raw.len() > 32 || raw.iter().map(|(name, value)| name.len() + value.len()).sum::<usize>() > MAX_BYTES
 }
 
 /// What a file holds.
@@ -66,8 +72,9 @@ impl Attributes {
         if let Some(name) = raw.keys().find(|name| !known.contains(&name.as_str())) {
             return Err(format!("{name}: unknown attribute; the known ones are {}", known.join(", ")));
         }
-        if let Some((name, _)) = raw.iter().find(|(_, value)| value.len() > MAX_BYTES) {
-            return Err(format!("{name}: longer than 256 KiB"));
+        if let Some((name, _)) = raw.iter().max_by_key(|(_, value)| value.len()).filter(|_| is_oversized(raw))
+        {
+            return Err(format!("{name}: too long; all attributes together may have 24 KiB"));
         }
         let get = |name: &str| raw.get(name).map(|value| value.trim()).filter(|value| !value.is_empty());
 
@@ -136,6 +143,7 @@ fn plain_path(text: &str) -> Result<String, &'static str> {
         _ if text.len() > MAX_PATH_BYTES || names.iter().any(|name| name.len() > MAX_NAME_BYTES) => {
             Err("must have at most 1024 bytes, and 255 between slashes")
         }
+        _ if names.len() > MAX_DEPTH => Err("must be at most 8 levels deep"),
         Some(first) if first.starts_with("..") || names.contains(&"..") => {
             Err("must neither begin with .. nor have it between slashes")
         }
@@ -178,7 +186,7 @@ mod tests {
 
     #[test]
     fn a_wrong_attribute_is_named() {
-        let (long_name, long_path, huge) = ("a".repeat(256), "a/".repeat(512) + "a", "a".repeat(300_000));
+        let (long_name, long_path, huge) = ("a".repeat(256), "a/".repeat(8) + "a", " ".repeat(30_000) + "{}");
         for (name, values) in [
             ("signerName", &["", "kubeca/peer", "kubeca.svc/my_p", "other.example/peer"][..]),
             ("signername", &["kubeca.svc/peer"]),

@@ -16,7 +16,8 @@ use prometheus_client::registry::Registry;
 
 use crate::manager::{Manager, SignerAndState};
 
-/// Pods choose signers' names, and a counter's series is never dropped.
+/// Pods choose signers' names, and a counter's series is never dropped. Half of this is kept for signers that
+/// have issued something, so that made-up names cannot crowd those out.
 const MAX_SIGNERS: usize = 64;
 
 type Labels<const N: usize> = [(&'static str, String); N];
@@ -41,17 +42,18 @@ impl Metrics {
     }
 
     pub(crate) fn count(&self, signer: &str, api: &str, result: &str) {
-        let labels = [self.signer(signer), ("api", api.to_owned()), ("result", result.to_owned())];
+        let labels =
+            [self.signer(signer, result == "issued"), ("api", api.to_owned()), ("result", result.to_owned())];
         self.requests.get_or_create(&labels).inc();
     }
 
     pub(crate) fn time(&self, signer: &str, took: SignedDuration) {
-        self.seconds.get_or_create(&[self.signer(signer)]).observe(took.as_secs_f64().max(0.0));
+        self.seconds.get_or_create(&[self.signer(signer, true)]).observe(took.as_secs_f64().max(0.0));
     }
 
-    fn signer(&self, name: &str) -> (&'static str, String) {
+    fn signer(&self, name: &str, has_issued: bool) -> (&'static str, String) {
         let mut known = lock(&self.signers);
-        if known.len() < MAX_SIGNERS {
+        if known.len() < if has_issued { MAX_SIGNERS } else { MAX_SIGNERS / 2 } {
             known.insert(name.to_owned());
         }
         ("signer_name", if known.contains(name) { name } else { "other" }.to_owned())

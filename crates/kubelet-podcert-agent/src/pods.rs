@@ -3,16 +3,21 @@
 use std::collections::HashMap;
 use std::sync::{Arc, Mutex};
 
-use api::podcert::{DRIVER, MIRROR};
-use common::{ApiError, Attempt, Cache, Key, Selection, lock};
+use api::pod::{MIRROR, Spec, Status};
+use api::podcert::DRIVER;
+use common::{ApiError, Cache, Key, Object, Selection, lock};
 use k8s_openapi::api::core::v1;
-use kube::api::{ListParams, ObjectMeta};
-use kube::{Api, Client, Resource};
-use serde::Deserialize;
 
-use crate::attributes::Raw;
+use kube::{Api, Client};
+
+use crate::attributes::{Raw, is_oversized, own};
 use crate::changes::Changes;
 use crate::manager::{Manager, Source};
+
+/// For one pod. Each takes the agent's memory and time before the kubelet has even tried to mount it.
+pub(crate) const MAX_VOLUMES: usize = 16;
+
+type Listed = Object<v1::Pod, Spec, Status>;
 
 /// What is kept of a Pod.
 #[derive(Debug, PartialEq)]
@@ -24,7 +29,7 @@ pub(crate) struct Pod {
     pub(crate) is_mirror: bool,
     pub(crate) is_finished: bool,
     pub(crate) is_terminating: bool,
-    /// Those of our driver, by name. Projections are the kubelet's.
+    /// Those of our driver that are within the limits, by name. Projections are the kubelet's.
     pub(crate) volumes: Vec<(String, Raw)>,
 }
 
@@ -60,7 +65,7 @@ impl PodManager for NodePods {
 impl NodePods {
     pub(crate) fn new(client: &Client, node: &str) -> Arc<Self> {
         let selection = Selection { fields: format!("spec.nodeName={node}"), ..Selection::default() };
-        Arc::new(Self { api: Api::all(client.clone()), selection, by_uid: Mutex::default() })
+        Arc::new(Self { api: Listed::api(client, ""), selection, by_uid: Mutex::default() })
     }
 
     /// A cache that keeps this view and `manager` up to date, once it is [followed](Self::follow).
@@ -90,71 +95,24 @@ impl NodePods {
 
     /// Asks the API server, since a watch can be silent for minutes.
     pub(crate) async fn exists(&self, uid: &str) -> Result<bool, ApiError> {
-        let pods = self.api.list(&ListParams::default().fields(&self.selection.fields)).await;
-        Ok(pods
-            .attempt("list", "this node's Pods")?
-            .iter()
-            .any(|pod| pod.metadata.uid.as_deref() == Some(uid)))
+        let uids = common::list(&self.api, &self.selection, |pod| pod.metadata.uid).await?;
+        Ok(uids.iter().any(|it| it.as_deref() == Some(uid)))
     }
 }
 
-/// A Pod as it arrives. The rest is skipped unparsed: as JSON values, a full node's pods would double our memory.
-#[derive(Clone, Debug, Default, Deserialize, Resource)]
-#[resource(inherit = v1::Pod)]
-#[serde(default)]
-struct Listed {
-    #[serde(deserialize_with = "common::read_metadata")]
-    metadata: ObjectMeta,
-    spec: Spec,
-    status: Status,
-}
-
-#[derive(Clone, Debug, Default, Deserialize)]
-#[serde(default, rename_all = "camelCase")]
-struct Spec {
-    service_account_name: String,
-    security_context: SecurityContext,
-    volumes: Vec<Volume>,
-}
-
-#[derive(Clone, Debug, Default, Deserialize)]
-#[serde(default, rename_all = "camelCase")]
-struct SecurityContext {
-    fs_group: Option<i64>,
-}
-
-#[derive(Clone, Debug, Default, Deserialize)]
-#[serde(default)]
-struct Volume {
-    name: String,
-    csi: Csi,
-}
-
-#[derive(Clone, Debug, Default, Deserialize)]
-#[serde(default, rename_all = "camelCase")]
-struct Csi {
-    driver: String,
-    volume_attributes: Raw,
-}
-
-#[derive(Clone, Debug, Default, Deserialize)]
-#[serde(default)]
-struct Status {
-    phase: String,
-}
-
 impl From<Listed> for Pod {
-    fn from(Listed { metadata, spec, status }: Listed) -> Self {
+    fn from(Listed { metadata, spec, status, .. }: Listed) -> Self {
         let ours = spec.volumes.into_iter().filter(|volume| volume.csi.driver == DRIVER);
+        let ours = ours.map(|volume| (volume.name, own(volume.csi.volume_attributes)));
         Self {
             key: Key::of(&metadata),
             account: spec.service_account_name,
             fs_group: spec.security_context.fs_group.and_then(|group| group.try_into().ok()),
             is_mirror: common::metadata::annotation(&metadata, MIRROR).is_some(),
-            is_finished: matches!(status.phase.as_str(), "Succeeded" | "Failed"),
+            is_finished: status.is_finished(),
             is_terminating: metadata.deletion_timestamp.is_some(),
             uid: metadata.uid.unwrap_or_default(),
-            volumes: ours.map(|it| (it.name, crate::attributes::own(it.csi.volume_attributes))).collect(),
+            volumes: ours.filter(|(_, raw)| !is_oversized(raw)).take(MAX_VOLUMES).collect(),
         }
     }
 }

@@ -2,6 +2,7 @@
 
 use std::future::pending;
 use std::sync::Arc;
+use std::sync::atomic::Ordering;
 use std::time::Duration;
 
 use anyhow::{Context, Result};
@@ -31,6 +32,10 @@ const EVENT_DRAIN: Duration = Duration::from_secs(2);
 
 pub(crate) async fn run(flags: &Flags, clock: Clock) -> Result<()> {
     let node = flags.node_name.as_deref().context("--node-name or NODE_NAME is required")?;
+    // A core dump would put every key of the node on its disk.
+    #[cfg(target_os = "linux")]
+    rustix::process::set_dumpable_behavior(rustix::process::DumpableBehavior::NotDumpable)
+        .context("cannot forbid core dumps")?;
     let root = &flags.kubelet_root;
     let process = match flags.api {
         Api::None => Process::detached(PROGRAM, &flags.process, clock).await?,
@@ -79,6 +84,7 @@ async fn serve(
         roots: Roots::new(&flags.trust_bundle_namespace),
         changes,
         clock: clock.clone(),
+        knows_pods: false.into(),
         mounted: Default::default(),
         turns: Default::default(),
     });
@@ -129,6 +135,8 @@ impl Online<'_> {
         };
         let become_ready = async {
             process.insist(|| pod_cache.synced()).await;
+            volumes.knows_pods.store(true, Ordering::Relaxed);
+            volumes.wake_all();
             process.insist(|| requests.check_domains(flags, &process.namespace)).await;
             process.insist(|| roots.found()).await;
             process.finish_starting();

@@ -15,7 +15,8 @@ pub struct Certificate {
     pub(crate) issuer: Box<[u8]>,
     pub(crate) subject_key_id: Option<Box<[u8]>>,
     pub(crate) authority_key_id: Option<Box<[u8]>>,
-    pub(crate) constrains_names: bool,
+    /// `None` if it has no name constraints of any kind.
+    pub(crate) constraints: Option<Box<DnsConstraints>>,
     serial: Box<[u8]>,
     common_name: Option<Box<str>>,
     names: Names,
@@ -24,6 +25,25 @@ pub struct Certificate {
     public_key: PublicKey,
     usages: Usages,
     role: Role,
+}
+
+/// The DNS names among a CA's name constraints (RFC 5280, 4.2.1.10).
+#[derive(Clone, Debug)]
+pub(crate) struct DnsConstraints {
+    pub(crate) permitted: Vec<String>,
+    pub(crate) excluded: Vec<String>,
+}
+
+impl DnsConstraints {
+    pub(crate) fn allow(&self, name: &str) -> bool {
+        let is_under = |base: &String| {
+            let is_boundary = |rest: &str| rest.is_empty() || rest.ends_with('.');
+            name.strip_suffix(base.as_str())
+                .is_some_and(|rest| is_boundary(rest) || base.is_empty() || base.starts_with('.'))
+        };
+        (self.permitted.is_empty() || self.permitted.iter().any(is_under))
+            && !self.excluded.iter().any(is_under)
+    }
 }
 
 impl PartialEq for Certificate {
@@ -62,7 +82,7 @@ impl Certificate {
             issuer: parsed.issuer().as_raw().into(),
             subject_key_id: None,
             authority_key_id: None,
-            constrains_names: false,
+            constraints: None,
             serial: parsed.raw_serial().iter().copied().skip_while(|byte| *byte == 0).collect(),
             common_name: common_name.map(|name| String::from_utf8_lossy(name.as_slice()).into()),
             names: Names::default(),
@@ -93,7 +113,16 @@ impl Certificate {
                         certificate.usages.add_purpose(oid.components());
                     }
                 }
-                ParsedExtension::NameConstraints(_) => certificate.constrains_names = true,
+                ParsedExtension::NameConstraints(all) => {
+                    let [permitted, excluded] =
+                        [&all.permitted_subtrees, &all.excluded_subtrees].map(|trees| {
+                            let bases = trees.iter().flatten().map(|tree| name(&tree.base));
+                            bases
+                                .filter_map(|base| if let Name::Dns(base) = base { Some(base) } else { None })
+                                .collect()
+                        });
+                    certificate.constraints = Some(DnsConstraints { permitted, excluded }.into());
+                }
                 _ => {}
             }
         }

@@ -98,6 +98,11 @@ impl Chain {
         self.path.iter().map(Certificate::not_after).min().unwrap_or(Timestamp::MIN)
     }
 
+    /// Whether the name constraints on the path allow this DNS name. Signing has the last word.
+    pub fn permits_dns(&self, name: &str) -> bool {
+        self.path.iter().filter_map(|ca| ca.constraints.as_ref()).all(|constraints| constraints.allow(name))
+    }
+
     /// Whether `leaf` names the signer by subject and key identifier, and bears its signature.
     pub fn signed(&self, leaf: &Certificate) -> bool {
         leaf.issuer == self.signer().subject
@@ -127,7 +132,7 @@ impl Chain {
             return Err(Error::BadSignature);
         }
         // `build` has checked all else that could make a client refuse the path.
-        if !self.path.iter().any(|ca| ca.constrains_names) {
+        if !self.path.iter().any(|ca| ca.constraints.is_some()) {
             return Ok(());
         }
         let mut trusted = X509StoreBuilder::new()?;

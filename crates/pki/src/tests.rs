@@ -299,3 +299,14 @@ fn no_damaged_byte_panics_or_passes_as_signed() {
         assert!(Certificate::from_der(&leaf.der[..position]).is_err());
     }
 }
+
+#[test]
+fn dns_constraints_cover_whole_labels() {
+    let list = |bases: &[&str]| bases.iter().map(|base| (*base).to_owned()).collect();
+    let rules = certificate::DnsConstraints {
+        permitted: list(&["a.test", ".b.test"]),
+        excluded: list(&["no.a.test"]),
+    };
+    let names = ["a.test", "x.a.test", "x.b.test", "xa.test", "b.test", "x.no.a.test"];
+    assert_eq!(names.map(|name| rules.allow(name)), [true, true, true, false, false, false]);
+}

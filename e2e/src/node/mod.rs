@@ -10,6 +10,7 @@ use std::fs;
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 use std::process::Command;
+use std::time::Duration;
 
 use anyhow::{Result, ensure};
 use kube::ResourceExt;
@@ -18,7 +19,7 @@ use serde_json::{Value, json};
 
 pub use self::kubelet::{Failure, Kubelet, Publish};
 use crate::sandbox::Process;
-use crate::{ControlPlane, Program, binaries, eventually, manifests};
+use crate::{ControlPlane, Controller, Options, Program, binaries, eventually, manifests};
 
 /// The agent's program, chart and ServiceAccount.
 pub const AGENT: &str = "kubelet-podcert-agent";
@@ -109,6 +110,15 @@ impl<'a> Node<'a> {
             .map(str::to_owned)
             .collect())
     }
+}
+
+/// Starts a control plane that serves the optional APIs, with `policy` and cert-controller's kinds.
+pub async fn control_plane(policy: &str) -> Result<ControlPlane> {
+    let crds = format!("{policy}\n{}", Controller::crds().await?);
+    let plane = ControlPlane::start(Options { crds, dir: None, pod_certificates: true }).await?;
+    // The signer does not trust a request from a policy's first seconds.
+    tokio::time::sleep(Duration::from_secs(3)).await;
+    Ok(plane)
 }
 
 /// Creates a Node and an agent's pod on it, and returns the Node's UID and that pod's token.

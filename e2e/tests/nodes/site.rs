@@ -66,7 +66,8 @@ impl Site {
         Ok(())
     }
 
-    /// The names of the requests that agents have made for a namespace's pods, by API.
+    /// The agents' PodCertificateRequests in a namespace and all their CertificateSigningRequests, with each
+    /// one's API. Tests take turns, so no other test's are being added.
     pub(crate) async fn requests(&self, namespace: &str) -> Result<BTreeMap<String, &'static str>> {
         let mut found = BTreeMap::new();
         for (api, kind, scope) in

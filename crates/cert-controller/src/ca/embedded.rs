@@ -9,7 +9,7 @@ use anyhow::{Context, Result, anyhow};
 use api::kubeca::{ClusterIssuer, keys};
 use common::metadata::annotation;
 use common::secret::{self, Edit};
-use common::{ApiError, Attempt, Key, Object};
+use common::{ApiError, Attempt, Key, Object, Selection};
 use jiff::{SignedDuration, Timestamp};
 use k8s_openapi::api::core::v1::Secret;
 use kube::api::ListParams;
@@ -43,6 +43,11 @@ pub(crate) enum Error {
         "the CA Secret {secret} is damaged ({cause:#}); restore it from a backup, or delete it and start with --new-ca"
     )]
     Damaged { secret: Key, cause: anyhow::Error },
+    #[error(
+        "the CA Secret {0} is missing, and with --enable-operator=false nothing would show that there was a CA; \
+         restore the Secret, or start once with --new-ca"
+    )]
+    Untraceable(Key),
     #[error("cannot generate a CA: {0}")]
     Generate(#[from] pki::Error),
     #[error(transparent)]
@@ -59,11 +64,15 @@ pub(crate) async fn load_or_create(
     client: &Client,
     key: &Key,
     new_ca: bool,
+    leaves_traces: bool,
     now: Timestamp,
 ) -> Result<Authority, Error> {
     loop {
         if let Some(authority) = load(client, key).await? {
             return Ok(authority);
+        }
+        if !new_ca && !leaves_traces {
+            return Err(Error::Untraceable(key.clone()));
         }
         if !new_ca && let Some(trace) = trace_of_earlier_ca(client).await? {
             return Err(Error::Lost { secret: key.clone(), trace });
@@ -87,18 +96,11 @@ async fn trace_of_earlier_ca(client: &Client) -> Result<Option<String>, ApiError
         return Ok(Some(format!("the status of ClusterIssuer {}", issuer.name_any())));
     }
     let secrets = Object::<PartialObjectMeta<Secret>>::api(client, "");
-    let mut params = ListParams::default().labels(&format!("{}=true", keys::MANAGED)).limit(250);
-    loop {
-        let page = secrets.list(&params).await.attempt("list", "managed Secrets")?;
-        if let Some(secret) = page.iter().find(|secret| annotation(&secret.metadata, keys::SERIAL).is_some())
-        {
-            return Ok(Some(format!("Secret {}", Key::of(&secret.metadata))));
-        }
-        params.continue_token = page.metadata.continue_.filter(|token| !token.is_empty());
-        if params.continue_token.is_none() {
-            return Ok(None);
-        }
-    }
+    let managed = Selection { labels: format!("{}=true", keys::MANAGED), ..Selection::default() };
+    let traces = common::list(&secrets, &managed, |secret| {
+        annotation(&secret.metadata, keys::SERIAL).map(|_| format!("Secret {}", Key::of(&secret.metadata)))
+    });
+    Ok(traces.await?.into_iter().flatten().next())
 }
 
 fn generate(now: Timestamp) -> Result<Edit, pki::Error> {

@@ -32,8 +32,12 @@ impl KeyMaker {
         if !matches!(kind, KeyKind::Rsa(_)) {
             return Ok(Some(PrivateKey::generate(kind)?));
         }
-        let place =
-            || Order { kind, job: self.0.start(certificate.clone(), move || PrivateKey::generate(kind)) };
+        let place = || Order {
+            kind,
+            job: self
+                .0
+                .start(certificate.namespace(), certificate.clone(), move || PrivateKey::generate(kind)),
+        };
         let mut current = earlier.unwrap_or_else(place);
         match current.job.take() {
             Poll::Ready(key) => Ok(Some(key.ok_or(Error::Interrupted)??)),

@@ -13,7 +13,7 @@ use common::{Cache, Clock, Key};
 use k8s_openapi::api::core::v1;
 use kube::Client;
 use kube::core::PartialObjectMeta;
-use tokio::sync::watch;
+use tokio::sync::broadcast;
 use tokio::task::JoinSet;
 
 pub(crate) use self::summaries::{Namespace, Service};
@@ -120,8 +120,8 @@ impl Cluster {
         self.offers.synced().await
     }
 
-    /// Signals each change of an issuer, a namespace or a Service.
-    pub(crate) fn changes(&self) -> watch::Receiver<()> {
+    /// Names the namespace of each change of a Namespace or a Service, and none for that of an issuer.
+    pub(crate) fn changes(&self) -> broadcast::Receiver<Option<String>> {
         self.wiring.changes.subscribe()
     }
 

@@ -6,11 +6,13 @@ use std::sync::Mutex;
 use api::kubeca::keys;
 use common::workqueue::Queue;
 use common::{Cache, Index, Key, lock};
-use tokio::sync::watch;
+use tokio::sync::broadcast;
 
 use super::{Namespace, Service};
 use crate::certificate::{Declared, Stored, certificate_changed};
 use crate::issuer::{Bundle, Issuer};
+
+const CHANGES_HELD: usize = 256;
 
 pub(super) struct Wiring {
     certificate_queue: Queue,
@@ -25,8 +27,8 @@ pub(super) struct Wiring {
     pub(super) secrets_by_issuer: Index,
     /// For each Certificate that is writing its Secret, the versions of that Secret seen meanwhile.
     writing: Mutex<HashMap<Key, Vec<Option<String>>>>,
-    /// Tells the signers that what holds up a request may have changed.
-    pub(super) changes: watch::Sender<()>,
+    /// Tells the signers that what holds up a request may have changed: in one namespace, or in all.
+    pub(super) changes: broadcast::Sender<Option<String>>,
 }
 
 impl Wiring {
@@ -39,8 +41,13 @@ impl Wiring {
             by_issuer: Index::default(),
             secrets_by_issuer: Index::default(),
             writing: Mutex::default(),
-            changes: watch::Sender::new(()),
+            changes: broadcast::Sender::new(CHANGES_HELD),
         }
+    }
+
+    fn tell_signers(&self, namespace: Option<&str>) {
+        // None may be running.
+        let _ = self.changes.send(namespace.map(str::to_owned));
     }
 
     fn wake_certificates(&self, keys: impl IntoIterator<Item = Key>) {
@@ -95,7 +102,7 @@ impl Wiring {
             return;
         }
         self.issuer_queue.wake(key.clone());
-        self.changes.send_replace(());
+        self.tell_signers(None);
         if old.and_then(Issuer::trust_domain) == new.and_then(Issuer::trust_domain) {
             self.wake_certificates(self.by_issuer.get(key));
         } else {
@@ -115,7 +122,7 @@ impl Wiring {
 
     pub(super) fn on_service(&self, key: &Key, old: Option<&Service>, new: Option<&Service>) {
         if old != new {
-            self.changes.send_replace(());
+            self.tell_signers(Some(key.namespace()));
             self.wake_certificates(self.by_service.get(key));
         }
     }
@@ -136,7 +143,7 @@ impl Wiring {
         if old == new {
             return;
         }
-        self.changes.send_replace(());
+        self.tell_signers(Some(key.name()));
         let keys = certificates.keys_in(key.name());
         // The Certificates of a namespace that was made again can be seen before the namespace is.
         if old.is_some_and(|old| old.terminating) {

@@ -3,7 +3,7 @@
 use api::certificates::{APPROVED, DENIED, FAILED, SigningRequestStatus, Verdict};
 use common::preflight::Right;
 use common::workqueue::Queue;
-use common::{Any, ApiError, Collection, Object, Selection};
+use common::{Any, ApiError, Collection, Key, Object, Selection};
 use k8s_openapi::ByteString;
 use k8s_openapi::api::certificates::v1::CertificateSigningRequest;
 use kube::Client;
@@ -21,7 +21,8 @@ pub(super) struct Requests {
 
 pub(super) fn rights(approves: bool) -> Vec<Right> {
     let patch = || Right::to::<CertificateSigningRequest>(&["patch"]);
-    let mut rights = vec![Right::to::<CertificateSigningRequest>(&["list", "watch"]), patch().on_status()];
+    let mut rights =
+        vec![Right::to::<CertificateSigningRequest>(&["get", "list", "watch"]), patch().on_status()];
     rights.extend(approves.then(|| patch().on("approval")));
     rights
 }
@@ -60,7 +61,12 @@ impl Requests {
 
     pub(super) async fn follow(&self) {
         let Self { backlog, collection } = self;
-        backlog.cache.follow_in(collection, &Selection::default(), |it| backlog.summarise(it)).await;
+        backlog.cache.follow_in(collection, &Selection::default(), |it| backlog.is_pending(&it)).await;
+    }
+
+    /// The request, if it is still pending.
+    pub(super) async fn read(&self, key: &Key) -> Result<Option<Object<Any>>, ApiError> {
+        self.backlog.read(&self.collection, key).await
     }
 
     /// Adds a condition, and returns the request as it is then.

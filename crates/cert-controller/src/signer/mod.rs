@@ -49,3 +49,8 @@ enum Delay {
 fn right_as(name: &str, verbs: &'static [&'static str]) -> Right {
     Right::to_resource(api::certificates::GROUP, "signers", verbs).named(name)
 }
+
+/// A refusal's message quotes what the requester wrote.
+fn brief(message: String) -> String {
+    common::shorten(message, 700)
+}

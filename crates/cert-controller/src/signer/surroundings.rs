@@ -33,16 +33,17 @@ impl Surroundings {
     }
 
     pub(super) async fn live(client: &Client, namespace: &str) -> Result<Self, ApiError> {
-        let namespaces =
-            Collection::of::<v1::Namespace>(client).list(&Selection::only(&Key::global(namespace))).await?;
+        let only = Selection::only(&Key::global(namespace));
+        let namespaces = Collection::of::<v1::Namespace>(client).list(&only, Namespace::summarise).await?;
         let inside = Selection { namespace: namespace.to_owned(), ..Selection::default() };
-        let services = Collection::of::<v1::Service>(client).list(&inside).await?;
+        let named = |it: Object<_>| (Key::of(&it.metadata).name().to_owned(), Service::summarise(it).into());
+        let services = Collection::of::<v1::Service>(client).list(&inside, named).await?;
         let issuers = Object::<ClusterIssuer>::api(client, "").list(&ListParams::default()).await;
         let issuers = issuers.attempt("list", "ClusterIssuers")?;
         Ok(Self {
-            namespace: namespaces.into_iter().next().map(|it| Namespace::summarise(it).into()),
+            namespace: namespaces.into_iter().next().map(Arc::new),
             issuers: issuers.into_iter().map(|it| (it.name_any(), Issuer::summarise(it).into())).collect(),
-            services: services.into_iter().map(|it| (it.name_any(), Service::summarise(it).into())).collect(),
+            services: services.into_iter().collect(),
         })
     }
 

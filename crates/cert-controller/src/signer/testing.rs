@@ -6,6 +6,7 @@ use common::{Any, Object};
 use serde_json::{Value, json};
 
 use super::surroundings::Surroundings;
+use super::workload::Workload;
 use crate::cluster::{Namespace, Service};
 use crate::testing::{issuer, merged};
 
@@ -25,6 +26,10 @@ pub(super) fn world(changes: &Value) -> Value {
     merged(world, changes)
 }
 
+pub(super) fn pod(world: &Value) -> Workload {
+    Workload::of(serde_json::from_value(world["pod"].clone()).unwrap())
+}
+
 pub(super) fn loose(json: &Value) -> Object<Any> {
     serde_json::from_value(json.clone()).unwrap()
 }
@@ -38,4 +43,10 @@ pub(super) fn surroundings(world: &Value) -> Surroundings {
             .map(|(name, spec)| (name, Service::summarise(loose(&json!({ "spec": spec }))).into()))
             .collect(),
     }
+}
+
+/// The chart's admission policy and its binding, with `new` in place of `old`.
+pub(super) fn policy(old: &str, new: &str) -> Vec<Value> {
+    let chart = include_str!("../../../../charts/cert-controller/files/pod-certificate-policy.yaml");
+    serde_saphyr::from_multiple(&chart.replace(old, new)).unwrap()
 }

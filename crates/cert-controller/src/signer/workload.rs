@@ -2,12 +2,15 @@
 
 use std::collections::BTreeMap;
 
-use api::podcert::MIRROR;
-use common::{Any, Key, Object};
+use api::pod::{MIRROR, Spec, Status, Volume};
+use common::{ApiError, Key, Object, Selection};
+use k8s_openapi::api::core::v1;
+use kube::Client;
 use pki::Name;
-use serde_json::Value;
 
 use crate::cluster::Service;
+
+type Pod = Object<v1::Pod, Spec, Status>;
 
 pub(super) struct Workload {
     pub(super) key: Key,
@@ -18,29 +21,41 @@ pub(super) struct Workload {
     /// A node made it, and so chose all of it.
     pub(super) is_mirror: bool,
     pub(super) is_finished: bool,
-    pub(super) volumes: Vec<Value>,
+    pub(super) volumes: Vec<Volume>,
     /// Its node reports these, and could report any.
     pub(super) addresses: Vec<String>,
     hostname: String,
-    subdomain: String,
+    pub(super) subdomain: String,
 }
 
 impl Workload {
-    pub(super) fn of(pod: Object<Any>) -> Self {
-        let text = |value: &Value| value.as_str().unwrap_or_default().to_owned();
-        let Object { metadata, spec, status, .. } = pod;
+    pub(super) async fn read(client: &Client, key: &Key) -> Result<Option<Self>, ApiError> {
+        Ok(Pod::read(client, key).await?.map(Self::of))
+    }
+
+    /// Those that run as a ServiceAccount.
+    pub(super) async fn list(client: &Client, account: &Key) -> Result<Vec<Self>, ApiError> {
+        let selection = Selection {
+            fields: format!("spec.serviceAccountName={}", account.name()),
+            ..Selection::default()
+        };
+        let without_volumes = |pod| Self { volumes: Vec::new(), ..Self::of(pod) };
+        common::list(&Pod::api(client, account.namespace()), &selection, without_volumes).await
+    }
+
+    pub(super) fn of(Pod { metadata, spec, status, .. }: Pod) -> Self {
         Self {
             key: Key::of(&metadata),
             is_mirror: common::metadata::annotation(&metadata, MIRROR).is_some(),
             uid: metadata.uid.unwrap_or_default(),
             labels: metadata.labels.unwrap_or_default(),
-            node: text(&spec["nodeName"]),
-            account: text(&spec["serviceAccountName"]),
-            is_finished: status["phase"] == "Succeeded" || status["phase"] == "Failed",
-            volumes: spec["volumes"].as_array().cloned().unwrap_or_default(),
-            addresses: status["podIPs"].as_array().into_iter().flatten().map(|it| text(&it["ip"])).collect(),
-            hostname: text(&spec["hostname"]),
-            subdomain: text(&spec["subdomain"]),
+            node: spec.node_name,
+            account: spec.service_account_name,
+            is_finished: status.is_finished(),
+            volumes: spec.volumes,
+            addresses: status.addresses.into_iter().map(|address| address.ip).collect(),
+            hostname: spec.hostname,
+            subdomain: spec.subdomain,
         }
     }
 

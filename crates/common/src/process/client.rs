@@ -11,6 +11,8 @@ use kube::config::{KubeConfigOptions, Kubeconfig, KubeconfigError};
 use kube::{Client, Config};
 use tower::timeout::TimeoutLayer;
 
+use crate::paging::PageLimit;
+
 /// Until a reply's headers arrive, so it does not cut watches short.
 const REQUEST_TIMEOUT: Duration = Duration::from_secs(30);
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(10);
@@ -35,7 +37,10 @@ pub(super) async fn connect(program: &str, kubeconfig: Option<&Path>) -> Result<
     // The API server also takes the field manager's name from this.
     config.headers.push((axum::http::header::USER_AGENT, program.parse()?));
     let builder = ClientBuilder::try_from(config).context("cannot use the cluster's credentials")?;
-    Ok(builder.with_layer(&TimeoutLayer::new(REQUEST_TIMEOUT)).build())
+    Ok(builder
+        .with_layer(&TimeoutLayer::new(REQUEST_TIMEOUT))
+        .with_layer(&tower::layer::layer_fn(PageLimit))
+        .build())
 }
 
 pub(super) fn unconnected() -> Client {

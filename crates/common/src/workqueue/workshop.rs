@@ -1,8 +1,9 @@
 //! Work that takes a core for seconds, such as making an RSA key. It is done outside any pass, so that one
 //! tenant's cannot occupy the workers that everyone shares.
 
+use std::collections::HashMap;
 use std::num::NonZero;
-use std::sync::Arc;
+use std::sync::{Arc, Mutex};
 use std::task::Poll;
 use std::thread::available_parallelism;
 
@@ -10,12 +11,16 @@ use tokio::sync::Semaphore;
 use tokio::sync::oneshot::{self, error::TryRecvError};
 
 use super::{Item, Queue};
+use crate::lock;
 
 const MAX_THREADS: usize = 4;
 
-/// Does jobs in order, on half the cores.
+/// Does jobs on half the cores: each tenant's in order, and tenants in turn.
 pub struct Workshop<K> {
+    size: usize,
     threads: Arc<Semaphore>,
+    /// Each lets only as many jobs line up for a thread as there are threads.
+    tenants: Mutex<HashMap<String, Arc<Semaphore>>>,
     queue: Queue<K>,
 }
 
@@ -26,14 +31,25 @@ impl<K: Item> Workshop<K> {
     /// One that wakes keys on `queue`.
     pub fn new(queue: Queue<K>) -> Self {
         let half_the_cores = available_parallelism().map_or(1, NonZero::get) / 2;
-        Self { threads: Arc::new(Semaphore::new(half_the_cores.clamp(1, MAX_THREADS))), queue }
+        let size = half_the_cores.clamp(1, MAX_THREADS);
+        Self { size, threads: Arc::new(Semaphore::new(size)), tenants: Mutex::default(), queue }
     }
 
     /// Has `work` done, and `key` woken then.
-    pub fn start<T: Send + 'static>(&self, key: K, work: impl FnOnce() -> T + Send + 'static) -> Job<T> {
+    pub fn start<T: Send + 'static>(
+        &self,
+        tenant: &str,
+        key: K,
+        work: impl FnOnce() -> T + Send + 'static,
+    ) -> Job<T> {
         let (sender, delivery) = oneshot::channel();
         let (threads, queue) = (self.threads.clone(), self.queue.clone());
+        let mut tenants = lock(&self.tenants);
+        tenants.retain(|_, line| Arc::strong_count(line) > 1);
+        let line =
+            tenants.entry(tenant.to_owned()).or_insert_with(|| Semaphore::new(self.size).into()).clone();
         tokio::spawn(async move {
+            let _place = line.acquire().await;
             let _thread = threads.acquire().await;
             if !sender.is_closed() {
                 let _ = tokio::task::spawn_blocking(move || drop(sender.send(work()))).await;
@@ -50,6 +66,25 @@ impl<T> Job<T> {
         match self.0.try_recv() {
             Err(TryRecvError::Empty) => Poll::Pending,
             outcome => Poll::Ready(outcome.ok()),
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::Key;
+
+    #[tokio::test]
+    async fn a_tenant_with_many_jobs_delays_another_by_one() {
+        let (sender, mut woken) = tokio::sync::mpsc::unbounded_channel();
+        let workshop =
+            Workshop { size: 1, threads: Semaphore::new(1).into(), ..Workshop::new(Queue(sender)) };
+        let keys =
+            [("a", "1"), ("a", "2"), ("a", "3"), ("b", "1")].map(|(tenant, name)| Key::new(tenant, name));
+        let _jobs = keys.clone().map(|key| workshop.start(key.namespace(), key.clone(), || ()));
+        for at in [0, 3, 1, 2] {
+            assert_eq!(woken.recv().await.unwrap().message, keys[at]);
         }
     }
 }

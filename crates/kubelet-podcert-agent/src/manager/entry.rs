@@ -72,7 +72,8 @@ pub(super) enum Seen {
 /// What a pass must do next.
 pub(super) enum Step {
     Rest(Timestamp),
-    MakeKey,
+    /// Begin a request, once there is a new key.
+    NeedKey,
     /// Create the request for this key. That may have been tried before.
     Send(Arc<PrivateKey>),
 }
@@ -97,21 +98,25 @@ impl Entry {
         Self { signer, held: None, attempt: Attempt::Idle, quiet_until: Timestamp::MIN, refusals: 0 }
     }
 
-    pub(super) fn resumed(signer: String, credential: Credential, quiet_until: Timestamp) -> Self {
+    pub(super) fn holding(signer: String, credential: Credential, quiet_until: Timestamp) -> Self {
         Self { held: Some(Held::new(credential)), quiet_until, ..Self::new(signer) }
     }
 
     pub(super) fn credential(&self) -> Result<Arc<Credential>, Absent> {
-        match (&self.held, &self.attempt) {
-            (Some(held), _) => Ok(held.credential.clone()),
-            (None, Attempt::Refused(why)) => Err(why.clone()),
-            (None, Attempt::Idle) => Err(Absent::Pending("a key".to_owned())),
-            (None, Attempt::Waiting(request)) => Err(Absent::Pending(match &request.sent {
+        self.held.as_ref().map(|held| held.credential.clone()).ok_or_else(|| self.absence())
+    }
+
+    /// Why the next certificate is not here.
+    fn absence(&self) -> Absent {
+        match &self.attempt {
+            Attempt::Refused(why) => why.clone(),
+            Attempt::Idle => Absent::Pending("a key".to_owned()),
+            Attempt::Waiting(request) => Absent::Pending(match &request.sent {
                 Ok(_) => {
                     format!("{} to answer request {}; see the pod's other events", self.signer, request.name)
                 }
                 Err(why) => format!("the API server: {why}"),
-            })),
+            }),
         }
     }
 
@@ -143,7 +148,8 @@ impl Entry {
         if let Attempt::Waiting(request) = &mut self.attempt
             && Arc::ptr_eq(&request.key, key)
         {
-            request.sent = outcome.map(|api| request.api = api).map(|()| now);
+            request.api = outcome.clone().unwrap_or(request.api);
+            request.sent = outcome.map(|_| now);
         }
     }
 
@@ -159,7 +165,8 @@ impl Entry {
 
     pub(super) fn advance(&mut self, now: Timestamp, notices: &mut Vec<Notice>) -> Step {
         self.settle(now, notices);
-        let warning_time = self.held.as_mut().map_or(Timestamp::MAX, |held| held.warn(now, notices));
+        let cause = self.absence();
+        let warning_time = self.held.as_mut().map_or(Timestamp::MAX, |held| held.warn(now, &cause, notices));
         let due = self
             .held
             .as_ref()
@@ -173,7 +180,7 @@ impl Entry {
             _ if now < due => Step::Rest(due.min(warning_time)),
             _ => {
                 self.attempt = Attempt::Idle;
-                Step::MakeKey
+                Step::NeedKey
             }
         }
     }
@@ -181,14 +188,15 @@ impl Entry {
     /// Ends the request, if it is answered or lost.
     fn settle(&mut self, now: Timestamp, notices: &mut Vec<Notice>) {
         let Attempt::Waiting(request) = &self.attempt else { return };
-        let said = |verb: &str, words: &str| format!("request {} {verb}: {words}", request.name);
+        let failed = |why: &str| Absent::Failed(format!("request {} failed: {why}", request.name));
         let outcome = match &request.seen {
             Seen::Present(Answer::Issued { chain, begin_refresh_at }) => {
-                Credential::accept(&request.key, chain, *begin_refresh_at, now)
-                    .map_err(|why| ("failed", "Failed", said("failed", &why)))
+                Credential::accept(&request.key, chain, *begin_refresh_at, now).map_err(|why| failed(&why))
             }
-            Seen::Present(Answer::Denied(why)) => Err(("denied", "Denied", said("was denied", why))),
-            Seen::Present(Answer::Failed(why)) => Err(("failed", "Failed", said("failed", why))),
+            Seen::Present(Answer::Denied(why)) => {
+                Err(Absent::Denied(format!("request {} was denied: {why}", request.name)))
+            }
+            Seen::Present(Answer::Failed(why)) => Err(failed(why)),
             seen if *seen == Seen::Deleted || request.deadline().is_some_and(|deadline| deadline <= now) => {
                 notices.push(Notice::Ended { api: request.api, result: "abandoned" });
                 (self.attempt, self.quiet_until) = (Attempt::Idle, now + PAUSE_AFTER_LOSS);
@@ -196,20 +204,25 @@ impl Entry {
             }
             _ => return,
         };
-        let result = outcome.as_ref().map_or_else(|(result, ..)| result, |_| &"issued");
-        notices.push(Notice::Ended { api: request.api, result });
+        let api = request.api;
         match outcome {
             Ok(credential) => {
-                notices.push(Notice::Issued { took: now.duration_since(request.begun) });
-                *self = Self::resumed(std::mem::take(&mut self.signer), credential, Timestamp::MIN);
+                notices.extend([
+                    Notice::Ended { api, result: "issued" },
+                    Notice::Issued { took: now.duration_since(request.begun) },
+                ]);
+                *self = Self::holding(std::mem::take(&mut self.signer), credential, Timestamp::MIN);
             }
-            Err((_, reason, message)) => {
+            Err(refusal) => {
+                let (result, reason) = if matches!(refusal, Absent::Denied(_)) {
+                    ("denied", "Denied")
+                } else {
+                    ("failed", "Failed")
+                };
+                notices.extend([Notice::Ended { api, result }, Notice::Warning(reason, refusal.to_string())]);
                 let pause = (FIRST_RETRY * (1 << self.refusals.min(8))).min(LONGEST_RETRY);
                 self.quiet_until = now + pause * 4 / 5 + jitter(request.name.as_bytes(), pause * 2 / 5);
-                self.refusals = self.refusals.saturating_add(1);
-                notices.push(Notice::Warning(reason, message.clone()));
-                let kind = if reason == "Denied" { Absent::Denied } else { Absent::Failed };
-                self.attempt = Attempt::Refused(kind(message));
+                (self.attempt, self.refusals) = (Attempt::Refused(refusal), self.refusals.saturating_add(1));
             }
         }
     }
@@ -238,7 +251,7 @@ impl Held {
     }
 
     /// Gives each warning once, and returns when the next may be due.
-    fn warn(&mut self, now: Timestamp, notices: &mut Vec<Notice>) -> Timestamp {
+    fn warn(&mut self, now: Timestamp, cause: &Absent, notices: &mut Vec<Notice>) -> Timestamp {
         let (end, overdue_at, mut next) = (self.credential.not_after, self.overdue_at(), Timestamp::MAX);
         for (said, time, reason, words) in [
             (
@@ -252,7 +265,7 @@ impl Held {
             if time > now {
                 next = next.min(time);
             } else if !std::mem::replace(said, true) {
-                notices.push(Notice::Warning(reason, format!("the certificate {words} at {end}")));
+                notices.push(Notice::Warning(reason, format!("the certificate {words} at {end}; {cause}")));
             }
         }
         next

@@ -65,7 +65,7 @@ impl IssuingManager {
             let key = match self.advance(&source, attributes.key_kind)? {
                 Some(Step::Send(key)) => key,
                 Some(Step::Rest(until)) => return Ok(Next::At(until)),
-                Some(Step::MakeKey) | None => return Ok(Next::OnChange),
+                Some(Step::NeedKey) | None => return Ok(Next::OnChange),
             };
             let outcome =
                 self.parts.requests.create(pod, &source.volume, &attributes.declaration, &key).await;
@@ -76,13 +76,13 @@ impl IssuingManager {
         }
     }
 
-    /// All of a pass that needs no API server. It ends in [`Step::MakeKey`] while a key is being made.
+    /// All of a pass that needs no API server. It ends in [`Step::NeedKey`] while a key is being made.
     fn advance(&self, source: &Source, kind: KeyKind) -> Result<Option<Step>, String> {
         let (mut register, mut notices, now) = (lock(&self.register), Vec::new(), self.parts.clock.now());
         let Some(slot) = register.get(source) else { return Ok(None) };
         let mut step = slot.entry.advance(now, &mut notices);
         self.report(source, &slot.entry.signer, notices);
-        if matches!(step, Step::MakeKey)
+        if matches!(step, Step::NeedKey)
             && let Poll::Ready(key) = self.make_key(source, slot, kind)
         {
             slot.entry.begin(key.map_err(|why| format!("cannot make a key: {why}"))?, now);
@@ -96,7 +96,9 @@ impl IssuingManager {
         if !matches!(kind, KeyKind::Rsa(_)) {
             return Poll::Ready(PrivateKey::generate(kind).map_err(|error| error.to_string()));
         }
-        let start = || self.workshop.start(source.clone(), move || PrivateKey::generate(kind));
+        let start = || {
+            self.workshop.start(source.pod.namespace(), source.clone(), move || PrivateKey::generate(kind))
+        };
         let made = std::task::ready!(slot.job.get_or_insert_with(start).take());
         slot.job = None;
         Poll::Ready(made.ok_or("it was interrupted")?.map_err(|error| error.to_string()))

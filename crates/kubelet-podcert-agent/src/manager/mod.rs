@@ -82,13 +82,15 @@ pub(crate) struct Resumed {
 }
 
 /// Why there is no credential.
-#[derive(Clone, Debug, PartialEq)]
+#[derive(Clone, Debug, PartialEq, thiserror::Error)]
 pub(crate) enum Absent {
-    /// This is awaited.
+    #[error("waiting for {0}")]
     Pending(String),
     /// In the signer's words.
+    #[error("{0}")]
     Denied(String),
     /// In the signer's words, or ours about what it sent.
+    #[error("{0}")]
     Failed(String),
 }
 

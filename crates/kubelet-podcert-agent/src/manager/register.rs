@@ -89,7 +89,7 @@ impl Register {
         let (gap, mut turn) = (RESUME_SPREAD / i32::try_from(due.max(1)).unwrap_or(i32::MAX), now);
         for Resumed { source, signer, credential } in held {
             let is_due = credential.refresh_at <= now;
-            let entry = Entry::resumed(signer, credential, if is_due { turn } else { now });
+            let entry = Entry::holding(signer, credential, if is_due { turn } else { now });
             self.slots.insert(source, Slot { entry, job: None });
             turn += gap * i32::from(is_due);
         }

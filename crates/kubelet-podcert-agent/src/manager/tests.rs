@@ -21,7 +21,7 @@ fn rests_until(entry: &mut Entry, now: Timestamp) -> Timestamp {
 
 /// Takes an entry that is due as far as a request that has been created.
 fn ask(entry: &mut Entry, now: Timestamp) -> Arc<PrivateKey> {
-    assert!(matches!(entry.advance(now, &mut Vec::new()), Step::MakeKey), "it is not due at {now}");
+    assert!(matches!(entry.advance(now, &mut Vec::new()), Step::NeedKey), "it is not due at {now}");
     entry.begin(key(), now);
     let Step::Send(key) = entry.advance(now, &mut Vec::new()) else { panic!("it sends nothing") };
     entry.sent(&key, Ok("pcr"), now);

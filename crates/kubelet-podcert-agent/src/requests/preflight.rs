@@ -92,7 +92,7 @@ impl Requests {
 
     async fn identity(&self) -> Result<Value, Error> {
         let reviews = Collection::of::<SelfSubjectReview>(&self.client);
-        Ok(reviews.create(&Key::global("of this agent"), &json!({})).await?.status["userInfo"].take())
+        Ok(reviews.create(&Key::global(crate::PROGRAM), &json!({})).await?.status["userInfo"].take())
     }
 }
 

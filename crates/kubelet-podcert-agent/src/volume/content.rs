@@ -30,6 +30,12 @@ pub(crate) struct Layout {
     pub(crate) group: Option<u32>,
 }
 
+impl Layout {
+    pub(super) fn parse(&self) -> Result<Attributes> {
+        Attributes::parse(&self.attributes).map_err(|why| anyhow!(why))
+    }
+}
+
 #[derive(Clone, PartialEq)]
 pub(super) struct Content {
     pub(super) layout: Layout,
@@ -56,7 +62,7 @@ struct State {
 impl Content {
     pub(super) fn files(&self) -> Result<Vec<File>> {
         let (Layout { pod, uid, attributes, group }, credential) = (self.layout.clone(), &self.credential);
-        let parsed = Attributes::parse(&attributes).map_err(|why| anyhow!(why))?;
+        let parsed = self.layout.parse()?;
         let key_mode = parsed.file_mode.unwrap_or(if group.is_some() { 0o640 } else { 0o644 });
         let file = |(path, part): (String, Part)| {
             let (content, mode, group) = match part {
@@ -121,9 +127,8 @@ impl Content {
     }
 
     /// Whether both make the same files.
-    pub(super) fn looks_like(&self, other: &Self) -> bool {
-        let state = |content: &Self| Some(content.files().ok()?.pop()?.content);
-        state(self) == state(other)
+    pub(super) fn looks_like(&self, other: &Self) -> Result<bool> {
+        Ok(self.files()? == other.files()?)
     }
 }
 

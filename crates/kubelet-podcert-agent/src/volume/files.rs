@@ -14,6 +14,7 @@ use zeroize::Zeroizing;
 pub(super) const DATA: &str = "..data";
 const NEXT: &str = "..data_tmp";
 
+#[derive(PartialEq)]
 pub(super) struct File {
     /// One that begins with `..` is reachable only through [`DATA`].
     pub(super) path: String,

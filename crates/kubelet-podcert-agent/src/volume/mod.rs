@@ -13,13 +13,15 @@ mod tmpfs;
 
 use std::collections::HashMap;
 use std::path::{Path, PathBuf};
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
-use anyhow::{Context, Result, anyhow};
+use anyhow::{Context, Result};
 use common::workqueue::Next;
 use common::{Clock, lock};
 use jiff::{SignedDuration, Timestamp};
+use tokio::time::Instant;
 use tracing::{info, warn};
 
 use self::content::Content;
@@ -46,9 +48,18 @@ pub(crate) struct Volumes {
     pub(crate) roots: Arc<Roots>,
     pub(crate) changes: Changes,
     pub(crate) clock: Clock,
-    /// Each with the time since which its Pod has been missing.
-    pub(crate) mounted: Mutex<HashMap<Target, Option<Timestamp>>>,
+    /// Set once `pods` is known to show this very node's. Until then no volume is an orphan.
+    pub(crate) knows_pods: AtomicBool,
+    pub(crate) mounted: Mutex<HashMap<Target, Mount>>,
     pub(crate) turns: Mutex<HashMap<Target, Arc<tokio::sync::Mutex<()>>>>,
+}
+
+#[derive(Clone, Copy, Default)]
+pub(crate) struct Mount {
+    /// Since when its Pod has been missing.
+    abandoned: Option<Timestamp>,
+    /// When its files were last replaced.
+    swapped: Option<Instant>,
 }
 
 impl Volumes {
@@ -61,7 +72,9 @@ impl Volumes {
             let path = target.path(&self.folder);
             if tmpfs::is_unfinished(&path) && tmpfs::unmount(&path).is_ok() {
                 info!(volume = %target, "removed a volume that was never finished");
-            } else if tmpfs::is_mounted(&path) && lock(&self.mounted).insert(target.clone(), None).is_none() {
+            } else if tmpfs::is_mounted(&path)
+                && lock(&self.mounted).insert(target.clone(), Mount::default()).is_none()
+            {
                 match resumable(&path, &target) {
                     Ok(resumed) => held.push(resumed),
                     Err(error) => {
@@ -84,47 +97,62 @@ impl Volumes {
     }
 
     async fn keep(&self, target: &Target) -> Result<Next> {
-        let (pod, now) = (self.pods.pod_by_uid(&target.uid), self.clock.now());
-        let missing_since = match lock(&self.mounted).get_mut(target) {
-            Some(since) => {
-                *since = since.or(Some(now)).filter(|_| pod.is_none());
-                *since
-            }
-            None => return Ok(Next::OnChange),
-        };
-        let orphaned_at = missing_since.map(|since| since + ORPHAN_PATIENCE);
-        if orphaned_at.is_some_and(|time| time <= now) {
-            if self.pods.exists(&target.uid).await? {
-                return Ok(Next::At(now + ORPHAN_PATIENCE));
-            }
-            warn!(volume = %target, "removing a volume whose pod has been gone for 10 minutes");
-            self.unpublish(target).await?;
-        } else if self.update(target, pod.as_deref())? {
-            return Ok(Next::After(READER_GRACE));
+        if !lock(&self.mounted).contains_key(target) {
+            return Ok(Next::OnChange);
         }
-        Ok(orphaned_at.map_or(Next::OnChange, Next::At))
+        let (pod, path, now) =
+            (self.pods.pod_by_uid(&target.uid), target.path(&self.folder), self.clock.now());
+        let upkeep = if tmpfs::is_mounted(&path) { self.update(target, pod.as_deref()) } else { Ok(()) };
+        let is_abandoned = pod.is_none() && self.knows_pods.load(Ordering::Relaxed);
+        let mount = lock(&self.mounted).get_mut(target).map_or_else(Mount::default, |mount| {
+            mount.abandoned = is_abandoned.then(|| mount.abandoned.unwrap_or(now));
+            *mount
+        });
+
+        let mut next = mount.abandoned.map(|since| since + ORPHAN_PATIENCE);
+        if next.is_some_and(|orphaned_at| orphaned_at <= now) {
+            if !self.pods.exists(&target.uid).await? {
+                warn!(volume = %target, "removing a volume whose pod has been gone for 10 minutes");
+                return self.unpublish(target).await.map(|()| Next::OnChange);
+            }
+            next = Some(now + ORPHAN_PATIENCE);
+        }
+        upkeep?;
+        if let Some(grace) = mount.swapped.and_then(|swapped| READER_GRACE.checked_sub(swapped.elapsed())) {
+            return Ok(Next::After(grace));
+        }
+        if tmpfs::is_mounted(&path) {
+            files::prune(&path)?;
+        }
+        Ok(next.map_or(Next::OnChange, Next::At))
     }
 
-    /// Writes what is new, keeps what has no successor, and says whether anything was written.
-    fn update(&self, target: &Target, pod: Option<&Pod>) -> Result<bool> {
-        let path = target.path(&self.folder);
-        // Whatever has unmounted it, a key must not go to the disk below.
-        if !tmpfs::is_mounted(&path) {
-            return Ok(false);
-        }
-        let stored = Content::read(&path).ok();
-        let Some(layout) = stored.as_ref().map(|it| it.layout.clone()).or_else(|| layout_in(pod?, target))
-        else {
-            return Ok(false);
+    /// Writes what is new, and keeps what has no successor.
+    fn update(&self, target: &Target, pod: Option<&Pod>) -> Result<()> {
+        let Ok(stored) = Content::read(&target.path(&self.folder)) else {
+            return pod.map_or(Ok(()), |pod| self.repair(target, pod));
         };
-        let attributes = Attributes::parse(&layout.attributes).map_err(|why| anyhow!(why))?;
-        let credential = self.manager.credential_bundle(&Source::new(&layout.pod, target)).ok();
-        let credential = credential.or_else(|| Some(stored.as_ref()?.credential.clone()));
-        let roots = self.roots_for(&attributes).ok().or_else(|| Some(stored.as_ref()?.roots.clone()));
-        let wanted = credential.zip(roots).map(|(credential, roots)| Content { layout, credential, roots });
-        match wanted.filter(|wanted| stored.is_none_or(|stored| !stored.looks_like(wanted))) {
-            Some(wanted) => self.write(target, &wanted).map(|()| true),
-            None => Ok(files::prune(&path).map(|()| false)?),
+        let mut wanted = stored.clone();
+        if let Ok(credential) = self.manager.credential_bundle(&Source::new(&stored.layout.pod, target)) {
+            wanted.credential = credential;
+        }
+        if let Ok(roots) = self.roots_for(&stored.layout.parse()?) {
+            wanted.roots = roots;
+        }
+        if stored.looks_like(&wanted)? { Ok(()) } else { self.write(target, &wanted) }
+    }
+
+    /// Fills a damaged volume anew, once all its content is there.
+    fn repair(&self, target: &Target, pod: &Pod) -> Result<()> {
+        let Some(attributes) = pod.attributes(&target.volume).cloned() else { return Ok(()) };
+        let layout = Layout { pod: pod.key.clone(), uid: pod.uid.clone(), attributes, group: pod.fs_group };
+        self.manager.demand(pod, &target.volume);
+        match (
+            self.manager.credential_bundle(&Source::new(&pod.key, target)),
+            self.roots_for(&layout.parse()?),
+        ) {
+            (Ok(credential), Ok(roots)) => self.write(target, &Content { layout, credential, roots }),
+            _ => Ok(()),
         }
     }
 
@@ -139,16 +167,10 @@ impl Volumes {
 
 fn resumable(path: &Path, target: &Target) -> Result<Resumed> {
     let Content { layout, credential, .. } = Content::read(path)?;
-    let signer =
-        Attributes::parse(&layout.attributes).map_err(|why| anyhow!(why))?.declaration.signer.to_string();
+    let signer = layout.parse()?.declaration.signer.to_string();
     Ok(Resumed {
         source: Source::new(&layout.pod, target),
         signer,
         credential: Credential::clone(&credential),
     })
-}
-
-fn layout_in(pod: &Pod, target: &Target) -> Option<Layout> {
-    let attributes = pod.attributes(&target.volume)?.clone();
-    Some(Layout { pod: pod.key.clone(), uid: pod.uid.clone(), attributes, group: pod.fs_group })
 }

@@ -10,10 +10,10 @@ use tokio::time::{Instant, timeout_at};
 use tracing::info;
 
 use super::content::Content;
-use super::{Layout, Target, Volumes, files, tmpfs};
+use super::{Layout, Mount, Target, Volumes, files, tmpfs};
 use crate::attributes::Attributes;
 use crate::manager::{Absent, Source};
-use crate::pods::PodManager;
+use crate::pods::{MAX_VOLUMES, PodManager};
 
 /// Well within the kubelet's two minutes, so that its event carries our words and not a timeout.
 const PATIENCE: Duration = Duration::from_secs(30);
@@ -47,6 +47,8 @@ impl Volumes {
                 if was_mounted { self.write(target, &content) } else { self.mount(target, &content) };
             written.map_err(|error| Refusal::Failed(format!("{error:#}")))
         });
+        // A repair leaves an old set to prune.
+        self.changes.announce(was_mounted.then(|| target.clone()));
         match outcome {
             Err(refusal) if was_mounted => Err(Refusal::Waiting(format!("the volume's repair: {refusal}"))),
             outcome => outcome,
@@ -59,7 +61,7 @@ impl Volumes {
     }
 
     /// Calls for one target go one at a time.
-    pub(super) async fn turn(&self, target: &Target) -> OwnedMutexGuard<()> {
+    async fn turn(&self, target: &Target) -> OwnedMutexGuard<()> {
         let turn = {
             let mut turns = lock(&self.turns);
             turns.retain(|_, turn| Arc::strong_count(turn) > 1);
@@ -104,6 +106,8 @@ impl Volumes {
         let Some(pod) = self.pods.pod_by_uid(&source.uid).or_else(mirror) else { return Ok(false) };
         let problem = if pod.is_mirror {
             "is a mirror pod, and a static pod has no identity that the API server vouches for"
+        } else if pod.volumes.len() == MAX_VOLUMES && pod.attributes(&source.volume).is_none() {
+            "has more than 16 volumes of this driver"
         } else if pod.key != source.pod || pod.attributes(&source.volume) != Some(&layout.attributes) {
             "does not declare this volume with these volumeAttributes"
         } else if pod.is_finished {
@@ -126,17 +130,21 @@ impl Volumes {
             let _ = tmpfs::unmount(&path);
             return Err(error);
         }
-        lock(&self.mounted).insert(target.clone(), None);
+        lock(&self.mounted).insert(target.clone(), Mount::default());
         info!(pod = %content.layout.pod, volume = target.volume, "published");
         Ok(())
     }
 
     pub(super) fn write(&self, target: &Target, content: &Content) -> anyhow::Result<()> {
-        files::replace(&target.path(&self.folder), &content.files()?, self.clock.now())
-            .context("cannot write the files")
+        let path = target.path(&self.folder);
+        // Whatever has unmounted it, a key must not go to the disk below.
+        ensure!(tmpfs::is_mounted(&path), "the volume is no longer mounted");
+        files::replace(&path, &content.files()?, self.clock.now()).context("cannot write the files")?;
+        lock(&self.mounted).entry(target.clone()).and_modify(|mount| mount.swapped = Some(Instant::now()));
+        Ok(())
     }
 
-    pub(super) fn remove(&self, target: &Target) -> anyhow::Result<()> {
+    fn remove(&self, target: &Target) -> anyhow::Result<()> {
         let path = target.path(&self.folder);
         let is_foreign = tmpfs::is_mounted(&path) && !lock(&self.mounted).contains_key(target);
         ensure!(!is_foreign, "something else is mounted at {}", path.display());

@@ -91,7 +91,10 @@ fn any_choice_of_files_is_read_back_as_the_same_files() {
         let volume = TempDir::new().unwrap();
         write(&volume, &content(1, &attributes)).unwrap();
         let read = Content::read(volume.path()).unwrap();
-        assert!(read.looks_like(&content(1, &attributes)) && !read.looks_like(&content(2, &attributes)));
+        assert!(
+            read.looks_like(&content(1, &attributes)).unwrap()
+                && !read.looks_like(&content(2, &attributes)).unwrap()
+        );
     }
 }
 

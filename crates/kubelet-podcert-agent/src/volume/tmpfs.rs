@@ -8,6 +8,7 @@ use std::sync::atomic::{AtomicUsize, Ordering};
 use std::{fs, io};
 
 use api::podcert::DRIVER;
+use tracing::warn;
 
 /// A volume has this mode until its first files are in place. One that is found so was never given to a pod.
 const UNFINISHED: u32 = 0o700;
@@ -29,9 +30,15 @@ pub(super) fn mount(path: &Path) -> io::Result<()> {
     let choices = labels.iter().flat_map(|label| [NO_SWAP, ""].map(|swap| format!("{label}{swap}")));
     let mut outcome = Err(io::ErrorKind::InvalidInput.into());
     for (refused, extras) in choices.enumerate().skip(REFUSED.load(Ordering::Relaxed)) {
-        outcome = system::mount(path, &format!("size=4m,mode={UNFINISHED:o}{extras}"));
+        outcome = system::mount(path, &format!("size=4m,nr_inodes=256,mode={UNFINISHED:o}{extras}"));
         match &outcome {
-            Ok(()) => REFUSED.store(refused, Ordering::Relaxed),
+            Ok(()) => {
+                if REFUSED.swap(refused, Ordering::Relaxed) != refused && !extras.contains(NO_SWAP) {
+                    warn!(
+                        "this kernel refuses the tmpfs option noswap, so keys can reach any swap that the node has"
+                    );
+                }
+            }
             Err(error) if error.kind() == io::ErrorKind::InvalidInput => continue,
             Err(_) => {}
         }

@@ -5,7 +5,7 @@ use std::time::{Duration, Instant};
 use anyhow::{Result, ensure};
 use e2e::node::{self, AGENT, Node, POLICY};
 use e2e::tls::Identity;
-use e2e::{ControlPlane, Controller, Options, binaries, metrics, objects};
+use e2e::{ControlPlane, Controller, binaries, metrics, objects};
 use k8s_openapi::api::core::v1::Pod;
 use kube::Api;
 use kube::api::{ApiResource, DynamicObject, PostParams};
@@ -19,8 +19,7 @@ const PAUSE: Duration = Duration::from_millis(50);
 const SETTLE: Duration = Duration::from_secs(3);
 
 pub(crate) async fn measure(api: &str, count: usize) -> Result<Vec<(String, String)>> {
-    let crds = format!("{POLICY}\n{}", Controller::crds().await?);
-    let plane = ControlPlane::start(Options { crds, dir: None, pod_certificates: true }).await?;
+    let plane = node::control_plane(POLICY).await?;
     let (client, namespace) = (plane.client()?, plane.namespace("bench").await?);
     let (_signer, node) = (Controller::on(&plane).start().await?, Node::new(&plane, "node").await?);
     plane.apply_path(binaries::repository().join("examples/cert-controller/1-issuer.yaml")).await?;

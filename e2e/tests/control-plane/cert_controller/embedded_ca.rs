@@ -80,3 +80,12 @@ async fn a_damaged_or_lost_ca_is_reported_and_never_replaced_unasked() -> Result
     assert_ne!(scene.revision("web", 3).await?["issuerKeyID"], first["issuerKeyID"]);
     Ok(())
 }
+
+#[tokio::test]
+async fn without_the_operator_a_ca_is_made_only_on_request() -> Result<()> {
+    let (plane, _turn) = exclusive().await?;
+    let launch = Controller::on(plane).args(["-enable-operator=false", "-enable-pod-signer"]);
+    launch.spawn().await?.wait_until_unready("start once with --new-ca").await?;
+    launch.clone().arg("-new-ca").start().await?;
+    launch.start().await.map(drop)
+}

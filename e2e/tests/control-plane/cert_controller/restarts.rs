@@ -231,3 +231,20 @@ async fn an_object_stored_under_a_laxer_crd_fails_alone() -> Result<()> {
     scene.edit("days", json!({ "duration": "2160h" })).await?;
     scene.revision("days", 1).await.map(drop)
 }
+
+#[tokio::test]
+async fn huge_objects_are_listed_a_few_at_a_time() -> Result<()> {
+    let (plane, _turn) = exclusive().await?;
+    let proxy = Proxy::start(plane)?;
+    let scene = Scene::on(plane, &proxy, json!({ "issuerLabel": "kubeca.svc" })).await?;
+    let secret = json!({ "metadata": { "labels": { super::key("managed"): "true" } }, "data": { "a": "A".repeat(1_200_000) } });
+    for n in 0..8 {
+        scene.apply("Secret", &format!("huge-{n}"), secret.clone()).await?;
+    }
+
+    let _controller = Controller::on(plane).through(&proxy).start().await?;
+
+    scene.issue("web", json!({})).await?;
+    assert!(proxy.requests("/v1/secrets?").iter().any(|it| it.path.contains("limit=4")));
+    Ok(())
+}

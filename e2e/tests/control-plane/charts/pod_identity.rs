@@ -32,7 +32,7 @@ async fn another_kubelet_root_is_mounted_at_its_own_path() -> Result<()> {
         agent_with(json!({ "kubeletRoot": "/data/kubelet/", "prometheusRule": { "enabled": true } })).await?;
     let pod = &first(&objects, "DaemonSet")["spec"]["template"]["spec"];
     assert_eq!(pod["containers"][0]["args"][2], "--kubelet-root=/data/kubelet");
-    for (at, folder) in ["pods", "plugins", "plugins_registry"].into_iter().enumerate() {
+    for (at, folder) in ["pods", "plugins/podcert.kubetrust.io", "plugins_registry"].into_iter().enumerate() {
         assert_eq!(pod["containers"][0]["volumeMounts"][at]["mountPath"], format!("/data/kubelet/{folder}"));
         assert_eq!(pod["volumes"][at]["hostPath"]["path"], format!("/data/kubelet/{folder}"));
     }

@@ -8,7 +8,7 @@ use serde_json::{Value, json};
 use super::scene::Scene;
 
 #[tokio::test]
-async fn both_kinds_of_bundle_are_kept_and_never_shrink() -> Result<()> {
+async fn both_kinds_of_bundle_are_kept_whatever_becomes_of_the_issuer() -> Result<()> {
     let scene = Scene::new().await?;
     let root = String::from_utf8(scene.root.certificate_pem()?)?;
     let (map, bundle) =
@@ -43,7 +43,7 @@ async fn both_kinds_of_bundle_are_kept_and_never_shrink() -> Result<()> {
     let again = scene.controller()?.through(&proxy).arg("-enable-pod-signer").start().await?;
     eventually("each has been looked at", || async {
         ensure!(
-            again.metric("kubetrust_reconcile_total", &[("controller", "trustbundle")]).await? >= Some(3.0)
+            again.metric("kubetrust_reconcile_total", &[("controller", "trustbundle")]).await? >= Some(4.0)
         );
         Ok(())
     })

@@ -52,6 +52,9 @@ async fn a_workload_gets_its_own_names_and_no_others() -> Result<()> {
         (2400..2460).contains(&lifetime(&leaf)) && leaf.verify(&scene.ca.key)?,
         "ten minutes and the backdating"
     );
+    assert!(String::from_utf8(leaf.to_text()?)?.contains("IP Address:10.1.0.7"));
+    let chain = openssl::base64::decode_block(own.status().await?["certificate"].as_str().unwrap())?;
+    assert_eq!(chain, [leaf.to_pem()?, scene.ca.certificate_pem()?].concat());
     assert_eq!(own.status().await?["conditions"][0]["reason"], "KubeCAApproved");
     for reason in ["Approved", "Signed"] {
         scene.events(&own.name, reason).await?;
@@ -68,6 +71,15 @@ async fn a_workload_gets_its_own_names_and_no_others() -> Result<()> {
         request.refused("Denied NamesNotAllowed").await?;
         scene.events(&request.name, "Denied").await?;
     }
+    let mut person = Requester::agent(&scene, &scene.name).await?;
+    person.client = scene.client.clone();
+    person
+        .send("csr", csr(&signer, &[], &["localhost"])?)
+        .await?
+        .refused("Denied NamesNotAllowed: admin is not")
+        .await?;
+    scene.set_issuer(json!({ "policy": { "namespaceSelector": { "matchLabels": { "a": "b" } } } })).await?;
+    assert!(web.send("csr", csr(&signer, &[], &[&host])?).await?.refused("Denied").await?.contains("a=b"));
     scene.set_issuer(json!({ "policy": { "allowedDNSNames": [] } })).await?;
     let refusal = web.send("csr", csr(&signer, &[], &[&host])?).await?.refused("Denied").await?;
     assert!(refusal.contains("allowedDNSNames") && unlisted.is_pending().await?, "{refusal}");
@@ -105,5 +117,37 @@ async fn off_and_audit_sign_without_approval() -> Result<()> {
             assert!(scene.events(&request.name, "ApprovalAudit").await?[0].contains("bank.bank.svc"));
         }
     }
+    Ok(())
+}
+
+#[tokio::test]
+async fn the_profile_decides_on_subjects_names_and_extensions() -> Result<()> {
+    let mut scene = Scene::new().await?;
+    let (host, picky) = (format!("web.{}.svc", scene.name), scene.signer_name("picky"));
+    let start = async |scene: &Scene| scene.controller()?.args(["-csr-signers", &picky]).start().await;
+    let (signer, web) = (start(&scene).await?, workload(&scene).await?);
+
+    let request = csr(&picky, &[("O", "dropped")], &[&host, "10.1.0.7", "ext:1.2.3"])?;
+    let leaf = web.send("csr", request).await?.leaf().await?;
+    let text = String::from_utf8(leaf.to_text()?)?;
+    assert!(text.contains("1.2.3:") && !text.contains("dropped") && !text.contains("10.1.0.7"), "{text}");
+    for (name, cause) in [("localhost", "allowed_dns"), ("ext:1.2.4", "allowed_extensions")] {
+        assert!(
+            web.send("csr", csr(&picky, &[], &[&host, name])?)
+                .await?
+                .refused("Failed")
+                .await?
+                .contains(cause)
+        );
+    }
+
+    drop(signer);
+    scene.kubectl(&format!("delete clusterissuer {}", scene.name)).await?;
+    let request = web.send("csr", csr(&picky, &[], &[&host, "ext:1.2.4"])?).await?;
+    scene.omits_extensions = true;
+    let _signer = start(&scene).await?;
+    assert!(scene.events(&request.name, "SigningDelayed").await?[0].contains("no ClusterIssuer"));
+    scene.set_issuer(json!({})).await?;
+    assert!(!String::from_utf8(request.leaf().await?.to_text()?)?.contains("1.2.4:"));
     Ok(())
 }

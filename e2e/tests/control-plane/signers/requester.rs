@@ -4,12 +4,13 @@ use anyhow::{Context, Result, bail};
 use e2e::{client_from, eventually, node};
 use kube::api::{DynamicObject, PostParams};
 use kube::{Api, Client, ResourceExt};
+use openssl::asn1::{Asn1Object, Asn1OctetString};
 use openssl::base64::{decode_block, encode_block};
 use openssl::hash::MessageDigest;
 use openssl::sign::Signer;
 use openssl::stack::Stack;
 use openssl::x509::extension::SubjectAlternativeName;
-use openssl::x509::{X509, X509Name, X509Req};
+use openssl::x509::{X509, X509Extension, X509Name, X509Req};
 use serde_json::{Value, json};
 
 use super::scene::Scene;
@@ -69,7 +70,7 @@ impl<'a> Requester<'a> {
     }
 }
 
-/// A CertificateSigningRequest for DNS names, addresses and URIs.
+/// A CertificateSigningRequest for DNS names, addresses and URIs. `ext:OID` among them is an extension.
 pub(super) fn csr(signer: &str, subject: &[(&str, &str)], names: &[&str]) -> Result<Value> {
     let key = e2e::authority::Credential::root("key")?.key;
     let (mut request, mut name, mut list) =
@@ -77,14 +78,18 @@ pub(super) fn csr(signer: &str, subject: &[(&str, &str)], names: &[&str]) -> Res
     subject.iter().try_for_each(|(field, value)| name.append_entry_by_text(field, value))?;
     request.set_subject_name(&name.build())?;
     request.set_pubkey(&key)?;
-    for name in names {
+    let mut extensions = Stack::new()?;
+    for oid in names.iter().filter_map(|name| name.strip_prefix("ext:")) {
+        let (oid, null) = (Asn1Object::from_str(oid)?, Asn1OctetString::new_from_bytes(&[5, 0])?);
+        extensions.push(X509Extension::new_from_der(&oid, false, &null)?)?;
+    }
+    for name in names.iter().filter(|name| !name.starts_with("ext:")) {
         match name {
             _ if name.contains("://") => list.uri(name),
             _ if name.parse::<std::net::IpAddr>().is_ok() => list.ip(name),
             _ => list.dns(name),
         };
     }
-    let mut extensions = Stack::new()?;
     extensions.push(list.build(&request.x509v3_context(None))?)?;
     request.add_extensions(&extensions)?;
     request.sign(&key, MessageDigest::sha256())?;

@@ -5,7 +5,7 @@ use std::sync::atomic::{AtomicUsize, Ordering};
 use anyhow::{Context, Result, ensure};
 use e2e::authority::Credential;
 use e2e::node::{self, POLICY};
-use e2e::{ControlPlane, Controller, Launch, Options, eventually, manifests, objects};
+use e2e::{ControlPlane, Controller, Launch, eventually, manifests, objects};
 use k8s_openapi::api::events::v1::Event;
 use kube::api::{DynamicObject, ListParams};
 use kube::{Api, Client};
@@ -37,9 +37,7 @@ async fn plane() -> Result<&'static ControlPlane> {
     let start = || async {
         let domains: Vec<_> = (0..DOMAINS).map(|n| format!("t{n}.test")).collect();
         let policy = POLICY.replace(r#"["kubeca.svc"]"#, &json!(domains).to_string());
-        // With the CRDs, so that the policy is in force well before any request is made.
-        let crds = format!("{policy}\n---{MORE_RIGHTS}\n{}", Controller::crds().await?);
-        ControlPlane::start(Options { crds, dir: None, pod_certificates: true }).await
+        node::control_plane(&format!("{policy}\n---{MORE_RIGHTS}")).await
     };
     PLANE.get_or_try_init(start).await
 }
@@ -59,6 +57,7 @@ pub(super) struct Scene {
     pub(super) domain: String,
     pub(super) root: Credential,
     pub(super) ca: Credential,
+    pub(super) omits_extensions: bool,
 }
 
 impl Scene {
@@ -69,8 +68,15 @@ impl Scene {
         assert!(number < DOMAINS);
         let (name, domain, root) =
             (plane.namespace("pods").await?, format!("t{number}.test"), Credential::root("root")?);
-        let scene =
-            Self { plane, client: plane.client()?, name, domain, ca: root.intermediate("signer")?, root };
+        let scene = Self {
+            plane,
+            client: plane.client()?,
+            name,
+            domain,
+            ca: root.intermediate("signer")?,
+            root,
+            omits_extensions: false,
+        };
         scene.set_issuer(json!({})).await?;
         Ok(scene)
     }
@@ -88,12 +94,20 @@ impl Scene {
         let config = json!({
             "authority": { "issuers": [{
                 "label": self.domain,
+                "omit_disabled_extensions": self.omits_extensions,
                 "cert": self.plane.write_file("ca.crt", self.ca.certificate_pem()?)?,
                 "key": self.plane.write_file("ca.key", self.ca.key_pem()?)?,
                 "root_bundle": self.plane.write_file("root.crt", self.root.certificate_pem()?)?,
             }] },
             "profiles": {
                 "peer": { "expiry": "48h", "backdate": "30m", "usages": usages },
+                "picky": {
+                    "expiry": "48h",
+                    "usages": usages,
+                    "allowed_fields": { "dns": true, "uri": true },
+                    "allowed_dns": "svc$",
+                    "allowed_extensions": ["1.2.3"],
+                },
                 "client": { "expiry": "48h", "usages": ["signing", "client auth"], "allowed_fields": { "uri": true } },
             },
         });

@@ -13,23 +13,21 @@ use api::certificates::{APPROVED, DENIED, FAILED, Verdict};
 use api::podcert::Signer;
 use common::events::Subject;
 use common::workqueue::Next;
-use common::{Any, Collection, Key, Object, Selection, shorten};
+use common::{Any, Key, Object};
 use k8s_openapi::api::certificates::v1::CertificateSigningRequest;
-use k8s_openapi::api::core::v1::Pod;
+
 use pki::SigningRequest;
 use tracing::warn;
 
 use self::approval::{Judgement, Observed};
 pub(crate) use self::flags::Flags;
 use self::flags::Mode;
+use super::backlog::Delays;
 use super::surroundings::Surroundings;
 use super::workload::Workload;
-use super::{Delay, Term, csr};
+use super::{Delay, Term, brief, csr};
 use crate::ca::{Ca, Profile};
 use crate::cluster::Context;
-
-/// A message quotes the request.
-const MAX_MESSAGE_BYTES: usize = 700;
 
 /// Signs until shutdown, if the flags say so.
 pub(crate) async fn run(term: &Term<'_>, flags: &Flags, agent: &str) {
@@ -43,16 +41,21 @@ pub(crate) async fn run(term: &Term<'_>, flags: &Flags, agent: &str) {
     }
     let ((queue, worker), shutdown) = (term.queue("certificatesigningrequest"), &term.process.shutdown);
     let (context, listed, agent) = (term.context.clone(), flags.clone(), agent.to_owned());
-    let requests = csr::Requests::new(&term.context.client, queue, move |request| {
+    let requests = csr::Requests::new(&term.context.client, queue.clone(), move |request| {
         csr::username(request) != agent
             && resolve(&context, request).is_some_and(|(signer, ..)| listed.lists(&signer))
     });
-    let signer = Arc::new(Reconciler { context: term.context.clone(), flags: flags.clone(), requests });
+    let signer = Arc::new(Reconciler {
+        context: term.context.clone(),
+        flags: flags.clone(),
+        requests,
+        delays: Delays::new(queue),
+    });
     let work = async {
         shutdown.run_until_cancelled(term.process.insist(|| signer.requests.backlog.cache.synced())).await;
         worker.run(term.concurrency, shutdown, |key| signer.clone().reconcile(key)).await;
     };
-    tokio::select! { () = work => {}, () = signer.requests.follow() => {} }
+    tokio::select! { () = work => {}, () = signer.requests.follow() => {}, () = signer.delays.follow(&term.context.cluster) => {} }
 }
 
 /// The request's signer, if one of our CAs serves it.
@@ -67,13 +70,25 @@ struct Reconciler {
     context: Arc<Context>,
     flags: Flags,
     requests: csr::Requests,
+    delays: Delays,
 }
 
 impl Reconciler {
     async fn reconcile(self: Arc<Self>, key: Key) -> Result<Next, Delay> {
-        if let Some(request) = self.requests.backlog.get(&key) {
-            self.serve(Object::clone(&request)).await?;
+        if let Some(request) = self.requests.read(&key).await? {
+            let (account, about) = (approval::account(csr::username(&request)), subject(&request));
+            if let Err(delay) = self.serve(request).await {
+                self.delays.report(
+                    key,
+                    account.as_ref().map_or("", Key::namespace),
+                    about,
+                    &delay,
+                    &self.context.events,
+                );
+                return Err(delay);
+            }
         }
+        self.delays.clear(&key);
         Ok(Next::OnChange)
     }
 
@@ -142,11 +157,7 @@ impl Reconciler {
         let Some(account) = approval::account(csr::username(request)) else {
             return Ok(Judgement::Deny(format!("{} is not a ServiceAccount", csr::username(request))));
         };
-        let fields = format!("spec.serviceAccountName={}", account.name());
-        let selection =
-            Selection { namespace: account.namespace().to_owned(), fields, ..Selection::default() };
-        let pods: Vec<_> =
-            Collection::of::<Pod>(client).list(&selection).await?.into_iter().map(Workload::of).collect();
+        let pods = Workload::list(client, &account).await?;
         let seen = Observed {
             signer,
             request: content,
@@ -164,7 +175,7 @@ impl Reconciler {
         let Context { clock, events, metrics, .. } = &*self.context;
         let (reason, event) =
             if kind == DENIED { ("NamesNotAllowed", DENIED) } else { ("SigningFailed", "SigningFailed") };
-        let why = shorten(why, MAX_MESSAGE_BYTES);
+        let why = brief(why);
         self.requests.add(request, Verdict::new(kind, reason, why.clone(), clock.now())).await?;
         events.warning(subject(request), event, why);
         metrics.count_answer("general", "csr", reason);

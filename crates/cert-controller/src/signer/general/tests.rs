@@ -7,8 +7,7 @@ use serde_json::{Value, json};
 
 use super::approval::{self, Judgement, Observed};
 use super::content;
-use crate::signer::testing::{loose, surroundings, world};
-use crate::signer::workload::Workload;
+use crate::signer::testing::{pod, surroundings, world};
 use crate::testing::{AUTHORITY, at};
 
 fn request(names: &[&str]) -> SigningRequest {
@@ -23,7 +22,7 @@ fn judge(name: &str, changes: &Value) -> Judgement {
         signer: &Signer::parse("kubeca.svc/peer").unwrap(),
         request: &request(&[name]),
         account: &Key::new("shop", "web"),
-        pods: &[Workload::of(loose(&world["pod"]))],
+        pods: &[pod(&world)],
         surroundings: &surroundings(&world),
         authority: &AUTHORITY,
         cluster_domain: "c",

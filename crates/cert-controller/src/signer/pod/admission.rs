@@ -1,41 +1,60 @@
 //! Whether the admission policy is in force. A PodCertificateRequest does not record who made it, so only
 //! that policy keeps one node's agent from naming another node.
 
-use std::sync::Arc;
+use std::sync::{Arc, Mutex};
 
 use api::podcert::POLICY;
-use common::{Any, Cache, Collection, Key, Object, Selection};
-use jiff::Timestamp;
+use common::{Any, Cache, Clock, Collection, Key, Object, Selection, lock};
+use jiff::{SignedDuration, Timestamp};
 use k8s_openapi::api::admissionregistration::v1::{
     ValidatingAdmissionPolicy, ValidatingAdmissionPolicyBinding,
 };
 use kube::Client;
 use serde_json::{Value, json};
 use tokio::sync::Notify;
+use tracing::warn;
 
 use super::Flags;
 
+/// API servers take up a policy within a second, and times of creation are rounded down to one.
+const UPTAKE: SignedDuration = SignedDuration::from_secs(2);
+
 pub(super) struct Admission {
+    flags: Flags,
+    clock: Clock,
     policy: Cache<Object<Any>>,
     binding: Cache<Object<Any>>,
-    /// Notified when either changes.
-    pub(super) changed: Arc<Notify>,
+    changed: Arc<Notify>,
+    /// When it was last mended, or what is wrong with it.
+    mended: Mutex<Result<Timestamp, String>>,
 }
 
 impl Admission {
-    pub(super) fn new() -> Self {
+    pub(super) fn new(flags: Flags, clock: Clock) -> Self {
         let changed = Arc::new(Notify::new());
         let cache = |changed: Arc<Notify>| Cache::new(move |_, _, _| changed.notify_one());
-        Self { policy: cache(changed.clone()), binding: cache(changed.clone()), changed }
+        let (policy, binding) = (cache(changed.clone()), cache(changed.clone()));
+        Self { flags, clock, policy, binding, changed, mended: Mutex::new(Ok(Timestamp::MIN)) }
     }
 
-    pub(super) async fn follow(&self, client: &Client) {
+    /// Watches for ever, and calls `on_change` after each change.
+    pub(super) async fn follow(&self, client: &Client, on_change: impl Fn()) {
         let selection = Selection::only(&Key::global(POLICY));
         let policies = Collection::of::<ValidatingAdmissionPolicy>(client);
         let bindings = Collection::of::<ValidatingAdmissionPolicyBinding>(client);
+        let review = async {
+            loop {
+                // A lapse must be noticed even if no request comes meanwhile.
+                if self.synced().await.is_ok() && self.in_force_since().is_ok() {
+                    on_change();
+                }
+                self.changed.notified().await;
+            }
+        };
         tokio::join!(
             self.policy.follow_in(&policies, &selection, |it| it),
             self.binding.follow_in(&bindings, &selection, |it| it),
+            review,
         );
     }
 
@@ -44,13 +63,27 @@ impl Admission {
         self.binding.synced().await
     }
 
-    /// Since when it has been in force, or what is wrong with it.
-    pub(super) fn in_force_since(&self, flags: &Flags) -> Result<Timestamp, String> {
-        let key = Key::global(POLICY);
-        judge(self.policy.get(&key).as_deref(), self.binding.get(&key).as_deref(), flags)
+    /// Since when it has been in force without a break that we know of, or what is wrong with it.
+    pub(super) fn in_force_since(&self) -> Result<Timestamp, String> {
+        let (key, mut mended) = (Key::global(POLICY), lock(&self.mended));
+        match judge(self.policy.get(&key).as_deref(), self.binding.get(&key).as_deref(), &self.flags) {
+            Ok(created) => {
+                let since = mended.clone().unwrap_or_else(|_| self.clock.now());
+                *mended = Ok(since);
+                Ok(created.max(since).checked_add(UPTAKE).unwrap_or(Timestamp::MAX))
+            }
+            Err(why) => {
+                if mended.as_ref().err() != Some(&why) {
+                    warn!("no pod's request is signed while {why}");
+                }
+                *mended = Err(why.clone());
+                Err(why)
+            }
+        }
     }
 }
 
+/// When the later of the two was created, or what is wrong with them.
 pub(super) fn judge(
     policy: Option<&Object<Any>>,
     binding: Option<&Object<Any>>,
@@ -73,6 +106,8 @@ pub(super) fn judge(
         || policy.spec["failurePolicy"] != "Fail"
     {
         "does not refuse requests; it needs failurePolicy Fail, and a binding with the action Deny".to_owned()
+    } else if let Some(field) = exemption(&policy.spec, &binding.spec) {
+        format!("exempts some requests; remove {field} from it or its binding")
     } else if agent != flags.pod_agent_user.as_str() {
         format!("knows the agent as {agent}, but --pod-agent-user is {:?}", flags.pod_agent_user)
     } else if let Some(domain) = flags.pod_signer_domains.iter().find(|domain| !lists(&domains, domain)) {
@@ -83,4 +118,39 @@ pub(super) fn judge(
         return Ok(created(policy).max(created(binding)));
     };
     Err(format!("the admission policy {POLICY} {problem}"))
+}
+
+/// The first field that narrows it. Any node could get the identities of a namespace that is left out.
+fn exemption(policy: &Value, binding: &Value) -> Option<&'static str> {
+    let (constraints, resources) = (&policy["matchConstraints"], &binding["matchResources"]);
+    let shared = ["namespaceSelector", "objectSelector", "excludeResourceRules"];
+    let mut fields = shared.into_iter().flat_map(|field| [(constraints, field), (resources, field)]);
+    let is_set = |(part, field): &(&Value, &str)| ![Value::Null, json!({}), json!([])].contains(&part[field]);
+    let found = fields
+        .find(is_set)
+        .or_else(|| [(policy, "matchConditions"), (resources, "resourceRules")].into_iter().find(is_set));
+    found.map(|(_, field)| field)
+}
+
+#[cfg(test)]
+mod tests {
+    use clap::Parser;
+
+    use super::*;
+    use crate::signer::testing::{loose, policy};
+    use crate::testing::at;
+
+    #[test]
+    fn a_policy_that_is_mended_in_place_vouches_for_nothing_from_before() {
+        let flags = crate::flags::Flags::parse_from(["cert-controller"]).pod_signer;
+        let admission = Admission::new(flags, Clock::from_fn(|| at("12:00:00")));
+        let since = [("1", "[Deny]"), ("2", "[Warn]"), ("3", "[Deny]")].map(|(version, actions)| {
+            for (cache, mut object) in [&admission.policy, &admission.binding].into_iter().zip(policy("[Deny]", actions)) {
+                object["metadata"] = json!({ "name": POLICY, "resourceVersion": version, "creationTimestamp": at("01:00:00") });
+                cache.write_through(cache.ticket(), loose(&object), |it| it);
+            }
+            admission.in_force_since().ok()
+        });
+        assert_eq!(since, [Some(at("01:00:02")), None, Some(at("12:00:02"))]);
+    }
 }

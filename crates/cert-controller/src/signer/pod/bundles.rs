@@ -1,6 +1,7 @@
 //! Publishes each pod signer's roots: in one ConfigMap for the agent, and as ClusterTrustBundles for kubelets.
 //!
-//! Nothing is ever removed, so that no mistake in a flag or an issuer takes trust away from running pods.
+//! They follow the loaded CAs alone, and no signer's entry is ever removed. So no mistake in an issuer or in
+//! `--pod-signer-domains` takes trust away from running pods.
 
 use std::collections::BTreeMap;
 use std::sync::Arc;

@@ -40,7 +40,9 @@ pub(super) enum Place {
 
 /// A request that an older kubelet has made shows no key at `v1`.
 pub(super) fn lacks_key(request: &Object<Any>) -> bool {
-    request.spec["pkixPublicKey"].is_null() && request.spec["stubPKCS10Request"].is_null()
+    ["pkixPublicKey", "stubPKCS10Request"]
+        .iter()
+        .all(|field| request.spec[field].as_str().is_none_or(str::is_empty))
 }
 
 impl Claim {
@@ -48,7 +50,7 @@ impl Claim {
     pub(super) fn of_pcr(request: &Object<Any>) -> Result<Self, Objection> {
         let spec = PodCertificateRequestSpec::deserialize(&request.spec)
             .map_err(|error| Objection::Delayed(format!("the request cannot be read: {error}")))?;
-        let key = match (spec.stub_pkcs10_request, spec.pkix_public_key) {
+        let key = match (spec.stub_pkcs10_request.filter(|stub| !stub.0.is_empty()), spec.pkix_public_key) {
             (Some(stub), _) => SigningRequest::from_der(&stub.0).ok().map(|stub| stub.key),
             (None, key) => key.and_then(|key| PublicKey::from_der(&key.0)),
         };
@@ -72,7 +74,7 @@ impl Claim {
     /// The API server has stamped the node of the agent's token on it.
     pub(super) fn of_csr(request: &Object<Any>) -> Result<Self, Objection> {
         let content =
-            csr::content(request).map_err(|error| Reason::UnsupportedKeyType.deny(error.to_string()))?;
+            csr::content(request).map_err(|error| Reason::InvalidRequest.deny(error.to_string()))?;
         let is_bare = content.subject.is_none() && !content.has_other_names;
         let volume = match content.names.as_slice() {
             [Name::Uri(uri)] if is_bare => VolumeUri::parse(uri),

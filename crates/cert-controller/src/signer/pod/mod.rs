@@ -16,6 +16,7 @@ mod tests;
 
 use std::time::Duration;
 
+use common::ApiError;
 use common::preflight::{self, Missing};
 use tokio::time::sleep;
 use tracing::warn;
@@ -31,7 +32,7 @@ const FIRST_BACKOFF: Duration = Duration::from_millis(250);
 const LONGEST_BACKOFF: Duration = Duration::from_secs(60);
 
 /// Why a request gets no certificate now.
-#[derive(Clone, Debug, PartialEq)]
+#[derive(Debug, PartialEq)]
 enum Objection {
     /// Final. A kubelet does not ask again for that pod.
     Denied(Reason, String),
@@ -39,8 +40,15 @@ enum Objection {
     Delayed(String),
 }
 
+impl From<ApiError> for Objection {
+    fn from(error: ApiError) -> Self {
+        Self::Delayed(error.to_string())
+    }
+}
+
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 enum Reason {
+    InvalidRequest,
     PodMismatch,
     SignerNotRequested,
     ProfileNotAllowed,
@@ -55,6 +63,7 @@ enum Reason {
 impl Reason {
     fn name(self) -> &'static str {
         match self {
+            Self::InvalidRequest => "InvalidRequest",
             Self::PodMismatch => "PodMismatch",
             Self::SignerNotRequested => "SignerNotRequested",
             Self::ProfileNotAllowed => "ProfileNotAllowed",

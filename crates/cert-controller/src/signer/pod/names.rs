@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use api::podcert::{DNS_NAMES, SERVICES};
 use common::metadata::is_dns_subdomain;
-use pki::{Name, Names};
+use pki::{Chain, Name, Names};
 
 use super::plan::Observed;
 use super::{Objection, Reason};
@@ -13,6 +13,7 @@ use crate::issuer::policy::Judge;
 use crate::signer::workload::{Workload, spiffe_id};
 
 pub(super) struct Rules<'a> {
+    pub(super) chain: &'a Chain,
     pub(super) profile: &'a Profile,
     pub(super) judge: Judge<'a>,
     pub(super) trust_domain: Option<&'a str>,
@@ -22,6 +23,9 @@ impl Rules<'_> {
     fn check(&self, name: &Name) -> Result<(), String> {
         if let Some(kind) = self.profile.excluded_kind(name) {
             return Err(format!("profile {} allows no {kind}, such as \"{name}\"", self.profile.name));
+        }
+        if matches!(name, Name::Dns(name) if !self.chain.permits_dns(name)) {
+            return Err(format!("the CA's name constraints exclude \"{name}\""));
         }
         self.profile.check_names(None, &Names::from_iter([name.clone()]))?;
         self.judge.check(name).map_err(|violation| violation.detail())
@@ -71,8 +75,13 @@ pub(super) fn build(
     Ok(names)
 }
 
+/// One too many is enough to deny the request, so a long list costs no more.
 fn entries(list: Option<&String>) -> impl Iterator<Item = &str> {
-    list.into_iter().flat_map(|list| list.split(',')).map(str::trim).filter(|entry| !entry.is_empty())
+    list.into_iter()
+        .flat_map(|list| list.split(','))
+        .map(str::trim)
+        .filter(|entry| !entry.is_empty())
+        .take(MAX_NAMES + 1)
 }
 
 fn requested_name(entry: &str, pod: &Workload, rules: &Rules<'_>) -> Result<Name, Objection> {

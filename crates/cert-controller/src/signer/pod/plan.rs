@@ -6,8 +6,6 @@ use api::podcert::{DEFAULT_EXPIRATION_SECONDS, DRIVER, Declaration, Signer};
 use common::conditions::api_time;
 use jiff::{SignedDuration, Timestamp};
 use pki::{KeyKind, PublicKey, Role, Template};
-use serde::Deserialize;
-use serde_json::Value;
 
 use super::claim::{Claim, Place};
 use super::{Objection, Reason, names};
@@ -62,16 +60,17 @@ pub(super) fn plan(seen: &Observed<'_>, now: Timestamp) -> Result<Grant, Objecti
     };
     let (offer, profile, judge) = choose_issuer(seen, &who, now)?;
 
-    let Some((
-        key,
-        kind @ (KeyKind::P256 | KeyKind::P384 | KeyKind::P521 | KeyKind::Ed25519 | KeyKind::Rsa(3072 | 4096)),
-    )) = claim.key.as_ref().and_then(|key| Some((key, key.kind()?)))
-    else {
-        return Err(Reason::UnsupportedKeyType
-            .deny("the key must be RSA of 3072 or 4096 bits, ECDSA on P-256, P-384 or P-521, or Ed25519"));
+    let (key, kind) =
+        claim.key.as_ref().and_then(|key| Some((key, supported_kind(key)?))).ok_or_else(|| {
+            Reason::UnsupportedKeyType
+                .deny("the key must be RSA of 3072 or 4096 bits, ECDSA on P-256, P-384 or P-521, or Ed25519")
+        })?;
+    let rules = names::Rules {
+        chain: &offer.ca.chain,
+        profile,
+        judge,
+        trust_domain: offer.spec.spiffe.as_ref().map(|it| &*it.trust_domain),
     };
-    let rules =
-        names::Rules { profile, judge, trust_domain: offer.spec.spiffe.as_ref().map(|it| &*it.trust_domain) };
     let names = names::build(seen, pod, &declared.annotations, &rules)?;
 
     let longest = offer.longest_lifetime(profile);
@@ -119,35 +118,39 @@ fn identify<'a>(seen: &Observed<'a>) -> Result<&'a Workload, String> {
     }
 }
 
-/// What the pod itself asks of the claim's signer, in the claim's place.
-fn declaration(claim: &Claim, pod: &Workload) -> Option<Declaration> {
-    let declared: Vec<Declaration> = match &claim.place {
-        Place::Volume(name) => {
-            let csi = &pod.volumes.iter().find(|volume| volume["name"] == **name)?["csi"];
-            let attributes = Deserialize::deserialize(&csi["volumeAttributes"]).ok()?;
-            Declaration::of_volume(&attributes).into_iter().filter(|_| csi["driver"] == DRIVER).collect()
-        }
-        Place::Projection(annotations) => {
-            let sources = pod.volumes.iter().filter_map(|volume| volume["projected"]["sources"].as_array());
-            let all = sources.flatten().filter_map(|source| projection(&source["podCertificate"]));
-            all.filter(|it| it.annotations == *annotations).collect()
-        }
-    };
-    declared.into_iter().filter(|it| it.signer == claim.signer).max_by_key(|it| it.max_expiration_seconds)
+/// Those that Kubernetes admits in a PodCertificateRequest.
+fn supported_kind(key: &PublicKey) -> Option<KeyKind> {
+    key.kind().filter(|kind| !matches!(kind, KeyKind::Rsa(bits) if ![3072, 4096].contains(bits)))
 }
 
-fn projection(source: &Value) -> Option<Declaration> {
-    Some(Declaration {
-        signer: Signer::parse(source["signerName"].as_str()?)?,
-        max_expiration_seconds: source["maxExpirationSeconds"].as_i64().unwrap_or(DEFAULT_EXPIRATION_SECONDS),
-        annotations: Option::deserialize(&source["userAnnotations"]).ok()?.unwrap_or_default(),
-    })
+/// What the pod itself asks of the claim's signer, in the claim's place.
+fn declaration(claim: &Claim, pod: &Workload) -> Option<Declaration> {
+    match &claim.place {
+        Place::Volume(name) => {
+            let csi = &pod.volumes.iter().find(|it| it.name == *name && it.csi.driver == DRIVER)?.csi;
+            Declaration::of_volume(&csi.volume_attributes).ok().filter(|it| it.signer == claim.signer)
+        }
+        Place::Projection(annotations) => {
+            let (name, sources) =
+                (claim.signer.to_string(), pod.volumes.iter().flat_map(|it| &it.projected.sources));
+            let all = sources.flatten().filter_map(|source| source.pod_certificate.as_ref());
+            let fitting = all.filter(|it| it.signer_name == name && it.user_annotations == *annotations);
+            let seconds =
+                fitting.map(|it| it.max_expiration_seconds.unwrap_or(DEFAULT_EXPIRATION_SECONDS)).max()?;
+            Some(Declaration {
+                signer: claim.signer.clone(),
+                max_expiration_seconds: seconds,
+                annotations: annotations.clone(),
+            })
+        }
+    }
 }
 
 /// A request from a time without the policy could be any node's. The agent asks again after a denial, whereas
 /// a kubelet does so only once its request has been swept away.
 fn check_admitted(seen: &Observed<'_>) -> Result<(), Objection> {
-    let why = "the request is older than the admission policy, so nothing vouches for its node";
+    let why =
+        "the admission policy was not in force when the request was made, so nothing vouches for its node";
     match (seen.claim.admitted_at.zip(seen.policy_since), &seen.claim.place) {
         (Some((made, since)), Place::Volume(_)) if made <= since => Err(Reason::PredatesPolicy.deny(why)),
         (Some((made, since)), Place::Projection(_)) if made <= since => Err(Objection::Delayed(format!(
@@ -157,43 +160,35 @@ fn check_admitted(seen: &Observed<'_>) -> Result<(), Objection> {
     }
 }
 
-/// The first issuer that has the label, exposes the profile and selects the namespace.
+/// The first issuer that has the label, exposes the profile and selects the namespace. One that is broken is
+/// waited for, since the next may have laxer rules or another trust domain.
 fn choose_issuer<'a>(
     seen: &'a Observed<'a>,
     who: &'a Requester<'a>,
     now: Timestamp,
 ) -> Result<(Offer<'a>, &'a Profile, Judge<'a>), Objection> {
-    let signer = &seen.claim.signer;
-    let served = seen.authority.get(&signer.label).map(|ca| ca.profiles.contains_key(&signer.profile));
-    let (mut has_label, mut outside, mut unjudged) = (false, None, None);
-    for (name, issuer) in seen.surroundings.issuers_on(signer) {
-        has_label = true;
-        let listed = &issuer.spec.profiles;
-        if !(listed.contains(&signer.profile) || listed.is_empty() && served != Some(false)) {
+    let Signer { label, profile } = &seen.claim.signer;
+    let mut objection =
+        Objection::Delayed(format!("no ClusterIssuer has the issuerLabel {label}; create one"));
+    let not_offered = || {
+        Reason::ProfileNotAllowed
+            .deny(format!("signerName: no ClusterIssuer on CA {label} offers a profile {profile:?}"))
+    };
+    let mut outside = None;
+    for (name, issuer) in seen.surroundings.issuers_on(&seen.claim.signer) {
+        objection = not_offered();
+        if !issuer.spec.profiles.is_empty() && !issuer.spec.profiles.contains(profile) {
             continue;
         }
-        let unready = |why: &dyn ToString| {
-            Objection::Delayed(format!("ClusterIssuer {name} is not ready: {}", why.to_string()))
-        };
-        match issuer.policy.as_ref().map(|policy| policy.admit(who)) {
-            Err(why) => unjudged = unjudged.or_else(|| Some(unready(why))),
-            Ok(Err(violation)) => outside = outside.or(Some((name, violation))),
-            Ok(Ok(judge)) => {
-                let offer = issuer.offer(seen.authority, now).map_err(|why| unready(&why))?;
-                if let Some(profile) = offer.ca.profiles.get(&signer.profile) {
-                    return Ok((offer, profile, judge));
-                }
+        let unready = |why: String| Objection::Delayed(format!("ClusterIssuer {name} is not ready: {why}"));
+        match issuer.policy.as_ref().map_err(|why| unready(why.clone()))?.admit(who) {
+            Ok(judge) => {
+                let offer = issuer.offer(seen.authority, now).map_err(|why| unready(why.to_string()))?;
+                let profile = offer.ca.profiles.get(profile).ok_or_else(not_offered)?;
+                return Ok((offer, profile, judge));
             }
+            Err(why) => outside = outside.or(Some(format!("ClusterIssuer {name}: {}", why.detail()))),
         }
     }
-    let Signer { label, profile } = signer;
-    Err(match (unjudged, outside) {
-        (Some(delay), _) => delay,
-        (_, Some((name, why))) => {
-            Reason::NamespaceNotAllowed.deny(format!("ClusterIssuer {name}: {}", why.detail()))
-        }
-        _ if has_label => Reason::ProfileNotAllowed
-            .deny(format!("signerName: no ClusterIssuer on CA {label} offers a profile {profile:?}")),
-        _ => Objection::Delayed(format!("no ClusterIssuer has the issuerLabel {label}; create one")),
-    })
+    Err(outside.map_or(objection, |why| Reason::NamespaceNotAllowed.deny(why)))
 }

@@ -1,9 +1,7 @@
 //! Takes a pod's request from its watch to its answer. A key with a namespace is a PodCertificateRequest's,
 //! and one without is a CertificateSigningRequest's.
 
-use std::collections::HashMap;
-use std::sync::{Arc, Mutex};
-use std::time::Duration;
+use std::sync::Arc;
 
 use api::certificates::{
     APPROVED, DENIED, FAILED, GROUP, ISSUED, POD_CERTIFICATE_REQUEST, PodCertificateRequestStatus, VERSIONS,
@@ -12,7 +10,7 @@ use api::certificates::{
 use api::podcert::refresh_time;
 use common::events::Subject;
 use common::workqueue::{Next, Queue};
-use common::{Any, Collection, Key, Object, OptionalApi, Selection, lock, shorten};
+use common::{Any, Collection, Key, Object, OptionalApi, Selection};
 use k8s_openapi::api::core::v1::{Pod, ServiceAccount};
 use pki::Certificate;
 use serde_json::json;
@@ -23,27 +21,19 @@ use super::claim::{Claim, lacks_key};
 use super::plan::{Grant, Observed, plan};
 use super::{Flags, Objection, Reason};
 use crate::cluster::Context;
-use crate::signer::backlog::Backlog;
+use crate::signer::backlog::{Backlog, Delays};
 use crate::signer::surroundings::Surroundings;
 use crate::signer::workload::Workload;
-use crate::signer::{Delay, csr};
-
-/// Keeps a stream of unrelated changes from becoming a stream of passes.
-const WAKE_PAUSE: Duration = Duration::from_secs(1);
-/// A message quotes what a pod's author wrote.
-const MAX_MESSAGE_BYTES: usize = 700;
+use crate::signer::{Delay, brief, csr};
 
 pub(super) struct Reconciler {
     context: Arc<Context>,
-    flags: Flags,
-    queue: Queue,
     pcr_api: OptionalApi,
     pcrs: Backlog,
     csrs: csr::Requests,
     /// `None` if it is waived.
     admission: Option<Admission>,
-    /// What each request that is held up has been said to wait for.
-    delayed: Mutex<HashMap<Key, String>>,
+    delays: Delays,
 }
 
 enum Answer {
@@ -63,40 +53,22 @@ impl Reconciler {
                 csr::username(request) == for_csrs.pod_agent_user
                     && for_csrs.serves(csr::signer_name(request))
             }),
-            admission: (!flags.no_policy_check).then(Admission::new),
-            delayed: Mutex::default(),
+            admission: (!flags.no_policy_check).then(|| Admission::new(flags, context.clock.clone())),
+            delays: Delays::new(queue),
             context,
-            flags,
-            queue,
         })
     }
 
     /// Runs the watches, for ever.
     pub(super) async fn follow(&self) {
         let all = Selection::default();
-        let pcrs = self.pcr_api.follow(&self.pcrs.cache, &all, |it| self.pcrs.summarise(it), || {});
+        let pcrs = self.pcr_api.follow(&self.pcrs.cache, &all, |it| self.pcrs.is_pending(&it), || {});
         let admission = async {
-            let Some(admission) = &self.admission else { return };
-            let wake = async {
-                loop {
-                    admission.changed.notified().await;
-                    self.wake_delayed().await;
-                }
-            };
-            tokio::join!(admission.follow(&self.context.client), wake);
-        };
-        let surroundings = async {
-            let mut changes = self.context.cluster.changes();
-            while changes.changed().await.is_ok() {
-                self.wake_delayed().await;
+            if let Some(admission) = &self.admission {
+                admission.follow(&self.context.client, || self.delays.wake(None)).await;
             }
         };
-        tokio::join!(pcrs, self.csrs.follow(), admission, surroundings);
-    }
-
-    async fn wake_delayed(&self) {
-        lock(&self.delayed).keys().for_each(|key| self.queue.wake(key.clone()));
-        tokio::time::sleep(WAKE_PAUSE).await;
+        tokio::join!(pcrs, self.csrs.follow(), admission, self.delays.follow(&self.context.cluster));
     }
 
     pub(super) async fn synced(&self) -> Result<(), String> {
@@ -107,114 +79,103 @@ impl Reconciler {
     }
 
     pub(super) async fn reconcile(self: Arc<Self>, key: Key) -> Result<Next, Delay> {
-        let is_csr = key.namespace().is_empty();
-        if let Some(request) = if is_csr { self.csrs.backlog.get(&key) } else { self.pcrs.get(&key) } {
-            let claim = if is_csr { Claim::of_csr(&request) } else { self.read_pcr(&key, &request).await? };
-            let pod = claim.as_ref().ok().map(|claim| Subject::new::<Pod>(&claim.pod, &claim.pod_uid));
-            if let Err(delay) = self.answer(&key, &request, claim).await {
-                self.report(key, pod, &delay);
+        let pcr_api = match key.namespace() {
+            "" => None,
+            _ => self.pcr_api.collection().await.map_err(Delay::Waiting)?,
+        };
+        let request = match pcr_api {
+            Some(collection) => self.pcrs.read(collection, &key).await?,
+            None => self.csrs.read(&key).await?,
+        };
+        if let Some(request) = request {
+            let claim = if pcr_api.is_some() { Claim::of_pcr(&request) } else { Claim::of_csr(&request) };
+            let pod = claim.as_ref().ok().map(|claim| (claim.pod.clone(), claim.pod_uid.clone()));
+            if let Err(delay) = self.serve(&request, pcr_api, claim).await {
+                if let Some((pod, uid)) = pod {
+                    self.delays.report(
+                        key,
+                        pod.namespace(),
+                        Subject::new::<Pod>(&pod, &uid),
+                        &delay,
+                        &self.context.events,
+                    );
+                }
                 return Err(delay);
             }
         }
-        lock(&self.delayed).remove(&key);
+        self.delays.clear(&key);
         Ok(Next::OnChange)
     }
 
-    fn report(&self, key: Key, pod: Option<Subject>, delay: &Delay) {
-        // The request has changed or gone, and its watch will say which.
-        if matches!(delay, Delay::Api(error) if error.is_conflict() || error.is_not_found()) {
-            return;
-        }
-        let message = delay.to_string();
-        if let Some(pod) = pod
-            && lock(&self.delayed).insert(key, message.clone()).as_ref() != Some(&message)
-        {
-            self.context.events.warning(pod, "SigningDelayed", message);
-        }
-    }
-
-    async fn pcr_collection(&self) -> Result<&Collection, Delay> {
-        let served = self.pcr_api.collection().await.map_err(Delay::Waiting)?;
-        served.ok_or_else(|| Delay::Waiting("the cluster no longer serves PodCertificateRequests".to_owned()))
-    }
-
-    async fn read_pcr(&self, key: &Key, request: &Object<Any>) -> Result<Result<Claim, Objection>, Delay> {
-        if !lacks_key(request) {
-            return Ok(Claim::of_pcr(request));
-        }
-        let older = self.pcr_collection().await?.at("v1beta1").read(key).await?;
-        let unreadable =
-            || Delay::Waiting("its key can be read only at v1beta1, which is not served".to_owned());
-        Ok(Claim::of_pcr(&older.filter(|it| it.metadata.uid == request.metadata.uid).ok_or_else(unreadable)?))
-    }
-
-    async fn answer(
+    async fn serve(
         &self,
-        key: &Key,
         request: &Object<Any>,
+        pcr_api: Option<&Collection>,
         claim: Result<Claim, Objection>,
     ) -> Result<(), Delay> {
-        let decision = match &claim {
-            Ok(claim) => self.decide(claim).await?,
-            Err(objection) => Err(objection.clone()),
-        };
-        let answer = match decision {
-            Ok(Grant { ca, key, template }) => match ca.sign(&template, &key).await {
-                Ok(leaf) => {
-                    Answer::Issued { chain: leaf.to_pem() + ca.chain.intermediates_pem(), leaf: leaf.into() }
-                }
-                Err(error @ pki::Error::NotPermitted(_)) => {
-                    Answer::Denied(Reason::NameNotAllowed, error.to_string())
-                }
-                Err(error) => return Err(error.into()),
-            },
-            Err(Objection::Denied(reason, message)) => {
-                Answer::Denied(reason, shorten(message, MAX_MESSAGE_BYTES))
+        let (pod, node) =
+            claim.as_ref().map(|claim| (claim.pod.to_string(), claim.node.clone())).unwrap_or_default();
+        let issue = async {
+            let mut claim = claim?;
+            if let Some(collection) = pcr_api.filter(|_| lacks_key(request)) {
+                claim.key = read_older(collection, request).await?.key;
             }
+            sign(self.decide(&claim).await?).await
+        };
+        let answer = match issue.await {
+            Ok(answer) => answer,
+            Err(Objection::Denied(reason, message)) => Answer::Denied(reason, brief(message)),
             Err(Objection::Delayed(why)) => return Err(Delay::Waiting(why)),
         };
         let (reason, detail) = match &answer {
             Answer::Issued { leaf, .. } => (ISSUED, format!("serial {}", leaf.serial_text())),
             Answer::Denied(reason, message) => (reason.name(), message.clone()),
         };
-        let api = match key.namespace() {
-            "" => self.write_csr(request, answer).await.map(|()| "csr")?,
-            _ => self.write_pcr(request, answer).await.map(|()| "pcr")?,
+        let api = match pcr_api {
+            Some(collection) => self.write_pcr(collection, request, answer).await.map(|()| "pcr")?,
+            None => self.write_csr(request, answer).await.map(|()| "csr")?,
         };
-        let (pod, node) = claim.map(|claim| (claim.pod.to_string(), claim.node)).unwrap_or_default();
-        info!(request = %key, pod, node, reason, "{detail}");
+        info!(request = %Key::of(&request.metadata), pod, node, reason, "{detail}");
         self.context.metrics.count_answer("pod", api, reason);
         Ok(())
     }
 
     /// The Pod is always read live. That costs one request, where a cache would hold the cluster's every Pod.
-    async fn decide(&self, claim: &Claim) -> Result<Result<Grant, Objection>, Delay> {
+    async fn decide(&self, claim: &Claim) -> Result<Grant, Objection> {
         let Context { client, clock, cluster, authority, cluster_domain, .. } = &*self.context;
-        let since = self.admission.as_ref().map(|admission| admission.in_force_since(&self.flags));
-        let policy_since = since.transpose().map_err(Delay::Waiting)?;
-        let (namespace, pods) = (claim.pod.namespace(), Collection::of::<Pod>(client));
+        let policy_since =
+            self.admission.as_ref().map(Admission::in_force_since).transpose().map_err(Objection::Delayed)?;
+        let namespace = claim.pod.namespace();
         let account = async {
             let Some((name, _)) = &claim.account else { return Ok(None) };
             Collection::of::<ServiceAccount>(client).read(&Key::new(namespace, name)).await
         };
-        let (pod, account) = tokio::try_join!(pods.read(&claim.pod), account)?;
-        let (pod, account_uid) = (pod.map(Workload::of), account.and_then(|it| it.metadata.uid));
+        let (pod, account) = tokio::try_join!(Workload::read(client, &claim.pod), account)?;
+        let account_uid = account.and_then(|it| it.metadata.uid);
         let judge = |surroundings: &Surroundings| {
             let (pod, account_uid) = (pod.as_ref(), account_uid.as_deref());
-            plan(
-                &Observed { claim, policy_since, pod, account_uid, surroundings, authority, cluster_domain },
-                clock.now(),
-            )
+            let seen =
+                Observed { claim, policy_since, pod, account_uid, surroundings, authority, cluster_domain };
+            plan(&seen, clock.now())
         };
-        Ok(match judge(&Surroundings::cached(cluster, namespace)) {
-            Err(Objection::Denied(reason, _)) if reason.rests_on_caches() => {
-                judge(&Surroundings::live(client, namespace).await?)
-            }
-            decision => decision,
-        })
+        let cached = Surroundings::cached(cluster, namespace);
+        // A StatefulSet's pod is of little use without its Service's name, and would wait hours for it.
+        let may_lag =
+            |pod: &Workload| !pod.subdomain.is_empty() && !cached.services.contains_key(&pod.subdomain);
+        match judge(&cached) {
+            Err(Objection::Denied(reason, _)) if reason.rests_on_caches() => {}
+            Ok(_) if pod.as_ref().is_some_and(may_lag) => {}
+            decision => return decision,
+        }
+        judge(&Surroundings::live(client, namespace).await?)
     }
 
-    async fn write_pcr(&self, request: &Object<Any>, answer: Answer) -> Result<(), Delay> {
+    async fn write_pcr(
+        &self,
+        collection: &Collection,
+        request: &Object<Any>,
+        answer: Answer,
+    ) -> Result<(), Delay> {
         let now = self.context.clock.now();
         let status = match answer {
             Answer::Issued { leaf, chain } => PodCertificateRequestStatus {
@@ -229,7 +190,7 @@ impl Reconciler {
                 ..PodCertificateRequestStatus::default()
             },
         };
-        let written = self.pcrs.write(self.pcr_collection().await?, request, "status", json!(status)).await;
+        let written = self.pcrs.write(collection, request, "status", json!(status)).await;
         Ok(written.map(drop).inspect_err(|error| self.pcr_api.note(error))?)
     }
 
@@ -249,5 +210,25 @@ impl Reconciler {
             }
         }
         Ok(())
+    }
+}
+
+async fn read_older(collection: &Collection, request: &Object<Any>) -> Result<Claim, Objection> {
+    let older = collection.at("v1beta1").read(&Key::of(&request.metadata)).await?;
+    let why = "the request's key shows only at certificates.k8s.io/v1beta1; have the API server serve that";
+    Claim::of_pcr(
+        &older
+            .filter(|it| it.metadata.uid == request.metadata.uid)
+            .ok_or_else(|| Objection::Delayed(why.into()))?,
+    )
+}
+
+async fn sign(Grant { ca, key, template }: Grant) -> Result<Answer, Objection> {
+    match ca.sign(&template, &key).await {
+        Ok(leaf) => {
+            Ok(Answer::Issued { chain: leaf.to_pem() + ca.chain.intermediates_pem(), leaf: leaf.into() })
+        }
+        Err(error @ pki::Error::NotPermitted(_)) => Err(Reason::NameNotAllowed.deny(error.to_string())),
+        Err(error) => Err(Objection::Delayed(format!("cannot sign: {error}"))),
     }
 }

@@ -7,8 +7,7 @@ use serde_json::{Value, json};
 use super::claim::{Claim, lacks_key};
 use super::plan::{Grant, Observed, plan};
 use super::{Objection, admission};
-use crate::signer::testing::{loose, surroundings, world};
-use crate::signer::workload::Workload;
+use crate::signer::testing::{loose, pod, policy, surroundings, world};
 use crate::testing::{AUTHORITY, at, merged};
 
 const ID: &str = "spiffe://td/ns/shop/sa/web";
@@ -44,7 +43,7 @@ fn decide_at(changes: &Value, now: Timestamp) -> Result<Grant, Objection> {
     let seen = Observed {
         claim: &Claim::of_pcr(&loose(&request(changes)))?,
         policy_since: Some(at("11:00:00")),
-        pod: Some(&Workload::of(loose(&world["pod"]))),
+        pod: Some(&pod(&world)),
         account_uid: Some("2"),
         surroundings: &surroundings(&world),
         authority: &AUTHORITY,
@@ -120,6 +119,7 @@ fn the_key_is_read_in_either_form() {
         (spec(json!({ "stubPKCS10Request": stub(KeyKind::Ed25519) })), &*granted()),
         (spec(json!({ "stubPKCS10Request": stub(KeyKind::Rsa(2048)) })), "UnsupportedKeyType"),
         (spec(json!({ "stubPKCS10Request": "DA==" })), "UnsupportedKeyType"),
+        (spec(json!({ "stubPKCS10Request": "" })), &granted()),
         (spec(json!({ "pkixPublicKey": "CQ==" })), "UnsupportedKeyType"),
     ] {
         assert_eq!(outcome(&changes), want, "{changes}");
@@ -138,7 +138,7 @@ fn the_first_issuer_that_fits_is_taken() {
         (first(json!({ "profiles": ["client"] })), &granted()),
         (first(json!({ "issuerLabel": "other.svc" })), &granted()),
         (first(json!({ "policy": outside })), &granted()),
-        (first(json!({ "policy": broken })), &granted()),
+        (first(json!({ "policy": broken })), "Delayed"),
         (first(json!({ "profiles": ["peer", "absent"] })), "Delayed"),
         (issuer_with(json!(null)), "Delayed"),
         (issuer_with(json!({ "policy": broken })), "Delayed"),
@@ -186,6 +186,7 @@ fn derived_names_may_fall_away_but_requested_ones_may_not() {
         (asks("dns-names", "spiffe://td/ns/shop/sa/bank", own_only()), "NameNotAllowed"),
         (asks("dns-names", "a b", own_only()), "NameNotAllowed"),
         (asks("dns-names", &"web-0.shop.test,".repeat(1000), own_only()), "NameNotAllowed"),
+        (asks("services", &"web,".repeat(1001), json!({})), "NameNotAllowed"),
     ] {
         assert_eq!(outcome(&changes), want, "{changes}");
     }
@@ -214,7 +215,6 @@ fn the_shortest_limit_sets_the_lifetime_from_a_minute_ago() {
 
 #[test]
 fn only_a_policy_that_refuses_for_our_agent_and_domains_counts() {
-    let chart = include_str!("../../../../../charts/cert-controller/files/pod-certificate-policy.yaml");
     let flags = crate::flags::Flags::parse_from(["cert-controller"]).pod_signer;
     for (old, new, cause) in [
         ("", "", None),
@@ -222,9 +222,15 @@ fn only_a_policy_that_refuses_for_our_agent_and_domains_counts() {
         ("[Deny]", "[Warn, Audit]", Some("does not refuse")),
         ("policyName: kubetrust", "policyName: other", Some("does not refuse")),
         (":kubelet-podcert-agent\"", ":other\"", Some("--pod-agent-user")),
+        (
+            "namespaceSelector: {}",
+            "namespaceSelector: {matchLabels: {a: b}}",
+            Some("remove namespaceSelector"),
+        ),
+        ("[Deny]", "[Deny]\n  matchResources: {resourceRules: [{}]}", Some("remove resourceRules")),
         ("kubeca.svc", "other.svc", Some("--pod-signer-domains")),
     ] {
-        let objects: Vec<Value> = serde_saphyr::from_multiple(&chart.replace(old, new)).unwrap();
+        let objects = policy(old, new);
         let (policy, binding) = (loose(&objects[0]), loose(&objects[1]));
         let error = admission::judge(Some(&policy), Some(&binding), &flags).err();
         assert!(

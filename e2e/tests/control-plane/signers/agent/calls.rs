@@ -53,6 +53,15 @@ async fn a_wrong_volume_is_refused_with_its_field_and_leaves_nothing() -> Result
         assert!(message.contains(cause), "{cause}: {message}");
     }
 
+    let mut greedy = rig.scene.manifest("greedy", json!({}));
+    let csi = greedy["spec"]["volumes"][0]["csi"].take();
+    greedy["spec"]["volumes"] = (0..17).map(|n| json!({ "name": format!("id-{n}"), "csi": csi })).collect();
+    let mut greedy = node::create_pod(rig.scene.plane, &greedy).await?;
+    greedy.data["spec"]["volumes"][0]["name"] = json!("id-16");
+    assert!(
+        rig.refused(&rig.node.kubelet.prepare(&greedy)?, INVALID_ARGUMENT).await?.contains("more than 16")
+    );
+
     // A link in the target's place is not followed.
     std::os::unix::fs::symlink(rig.scene.plane.dir(), &good.target_path)?;
     assert!(rig.refused(&good, INTERNAL).await?.contains("cannot mount") && rig.node.mounts()?.is_empty());

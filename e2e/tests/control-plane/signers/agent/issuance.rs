@@ -18,9 +18,9 @@ use crate::signers::scene::apis;
 async fn every_key_type_gives_an_svid_that_two_tls_stacks_accept() -> Result<()> {
     for api in apis().await? {
         let rig = Rig::new(api).await?;
+        rig.scene.service("web", json!({ "selector": { "app": "web" } })).await?;
         let (signer, agent) = (rig.scene.signer().await?, rig.agent().await?);
         agent.wait_until_ready().await?;
-        rig.scene.service("web", json!({ "selector": { "app": "web" } })).await?;
         let server = rig.identity(&rig.published("web", json!({})).await?)?;
         let host = format!("web.{}.svc", rig.scene.name);
 

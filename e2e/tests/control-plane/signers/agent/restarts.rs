@@ -99,6 +99,7 @@ async fn a_damaged_volume_is_reissued_in_place_and_harms_no_other() -> Result<()
     fs::write(&damaged[0].1, "{")?;
     fs::write(&damaged[1].1, "")?;
     fs::remove_file(&damaged[2].1)?;
+    rig.scene.kubectl("delete pod web-2 --wait=false").await?;
 
     let _agent = rig.agent().await?;
 
@@ -128,4 +129,46 @@ async fn without_an_api_server_volumes_stay_and_pods_can_terminate() -> Result<(
     rig.node.kubelet.unpublish(&mounted).await?;
     assert!(rig.node.mounts()?.is_empty());
     Ok(())
+}
+
+#[tokio::test]
+async fn only_a_list_of_this_very_node_makes_a_volume_an_orphan() -> Result<()> {
+    let rig = Rig::new("auto").await?;
+    let (_signer, agent) = (rig.scene.signer().await?, rig.agent().await?);
+    let volume = rig.published("web", json!({})).await?;
+    drop(agent);
+    let agent = rig.agent_with(&["-node-name=other"]).await?;
+    agent.wait_until_unready("--node-name is other").await?;
+    rig.node.set_clock(601)?;
+    let passes = || agent.metric("kubetrust_reconcile_total", &[("controller", "volume")]);
+    let before = passes().await?;
+
+    // News of the roots has every volume looked at.
+    rig.scene.kubectl("annotate configmap kubetrust-trust-bundles touched=yes").await?;
+    eventually("the volume has been looked at", || async {
+        ensure!(passes().await? > before);
+        Ok(())
+    })
+    .await?;
+
+    assert_eq!(rig.node.mounts()?.len(), 1);
+    rig.serial(&volume).map(drop)
+}
+
+#[tokio::test]
+async fn a_publish_mends_what_was_damaged_under_a_running_agent() -> Result<()> {
+    let rig = Rig::new("auto").await?;
+    let _running = (rig.scene.signer().await?, rig.agent().await?);
+    let volume = rig.published("web", json!({})).await?;
+    let (serial, mounts) = (rig.serial(&volume)?, rig.node.mounts()?);
+    fs::remove_file(rig.folder(&volume).join("creds.pem"))?;
+
+    rig.node.kubelet.publish(&volume).await?;
+
+    assert_eq!((rig.serial(&volume)?, rig.node.mounts()?, rig.creates()), (serial, mounts, 1));
+    eventually("the old set is pruned", || async {
+        ensure!(fs::read_dir(rig.folder(&volume))?.count() == 4);
+        Ok(())
+    })
+    .await
 }
