@@ -118,7 +118,7 @@ impl<T> Cache<T> {
         summarise: impl Fn(R) -> T,
         on_gone: impl Fn(),
     ) {
-        let mut config = watcher::Config::default().page_size(PAGE_SIZE);
+        let mut config = watcher::Config::default().page_size(selection.page_size.unwrap_or(PAGE_SIZE));
         (config.label_selector, config.field_selector) = selection.selectors();
         let url = api.resource_url();
         'list: loop {

@@ -19,6 +19,8 @@ pub struct Selection {
     pub labels: String,
     /// A field selector.
     pub fields: String,
+    /// How many to read at once, if not 250. A page is held four times over while it is read.
+    pub page_size: Option<u32>,
 }
 
 impl Selection {

@@ -36,8 +36,8 @@ pub async fn list<R: Resource + Clone + DeserializeOwned + Debug, T>(
     summarise: impl Fn(R) -> T,
 ) -> Result<Vec<T>, ApiError> {
     let (label_selector, field_selector) = selection.selectors();
-    let mut params =
-        ListParams { label_selector, field_selector, limit: Some(PAGE_SIZE), ..ListParams::default() };
+    let limit = selection.page_size.or(Some(PAGE_SIZE));
+    let mut params = ListParams { label_selector, field_selector, limit, ..ListParams::default() };
     let mut summaries = Vec::new();
     loop {
         let page = api.list(&params).await;

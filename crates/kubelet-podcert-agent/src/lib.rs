@@ -31,6 +31,8 @@ use common::{Clock, process};
 use crate::flags::{Command, Flags};
 
 const PROGRAM: &str = "kubelet-podcert-agent";
+/// Lists set the peak of memory. Most nodes' pods still fit one page, which an API server can serve from its cache.
+const PAGE_SIZE: Option<u32> = Some(50);
 
 /// Runs the program with the process's command line, on `clock`.
 pub fn main(clock: Clock) -> ExitCode {

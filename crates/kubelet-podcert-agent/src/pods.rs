@@ -10,6 +10,7 @@ use k8s_openapi::api::core::v1;
 
 use kube::{Api, Client};
 
+use crate::PAGE_SIZE;
 use crate::attributes::{Raw, is_oversized, own};
 use crate::changes::Changes;
 use crate::manager::{Manager, Source};
@@ -64,7 +65,11 @@ impl PodManager for NodePods {
 
 impl NodePods {
     pub(crate) fn new(client: &Client, node: &str) -> Arc<Self> {
-        let selection = Selection { fields: format!("spec.nodeName={node}"), ..Selection::default() };
+        let selection = Selection {
+            fields: format!("spec.nodeName={node}"),
+            page_size: PAGE_SIZE,
+            ..Selection::default()
+        };
         Arc::new(Self { api: Listed::api(client, ""), selection, by_uid: Mutex::default() })
     }
 

@@ -17,6 +17,7 @@ use serde_json::Value;
 
 use self::wire::Order;
 pub(crate) use self::wire::{Answer, request_name};
+use crate::PAGE_SIZE;
 use crate::flags::Api;
 use crate::pods::Pod;
 
@@ -85,8 +86,11 @@ impl Requests {
             })
         };
         let pcrs = async {
-            let selection =
-                Selection { fields: format!("spec.nodeName={}", self.node), ..Selection::default() };
+            let selection = Selection {
+                fields: format!("spec.nodeName={}", self.node),
+                page_size: PAGE_SIZE,
+                ..Selection::default()
+            };
             let take = |it: common::Object<_>| {
                 observe(Key::of(&it.metadata).name(), PCR, Some(Answer::of_pcr(&it.status)))
             };
@@ -103,6 +107,7 @@ impl Requests {
             // They have no field for the node. A watch on each by name would take a connection for each.
             let selection = Selection {
                 labels: format!("{NODE}={}", wire::node_label(&self.node)),
+                page_size: PAGE_SIZE,
                 ..Selection::default()
             };
             let take = |it: common::Object<_>| {
