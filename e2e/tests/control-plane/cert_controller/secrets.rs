@@ -252,7 +252,11 @@ async fn unrelated_secrets_are_never_sent_to_the_controller() -> Result<()> {
         let (watches, lists): (Vec<_>, Vec<_>) = reads.partition(e2e::Exchange::is_watch);
         assert!(!watches.is_empty() && !lists.is_empty());
         for read in watches.iter().chain(&lists) {
-            assert!(read.path.contains("labelSelector=kubeca.effectivesecurity%2F"), "{read:?}");
+            let is_one_map = read.path.contains("fieldSelector=metadata.name%3Dkubetrust-trust-bundles");
+            assert!(
+                is_one_map || read.path.contains("labelSelector=kubeca.effectivesecurity%2F"),
+                "{read:?}"
+            );
         }
     }
     assert_eq!(scene.proxy.requests(&scene.path("secrets/unrelated")), []);
