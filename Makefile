@@ -18,10 +18,11 @@ CLUSTER = "$$CARGO_TARGET_DIR/debug/cluster"
 help: ## List the targets
 	@awk -F ':.*## ' '/^[a-z-]+:.*## / { printf "  make %-13s %s\n", $$1, $$2 }' Makefile
 
-demo: ## Issue, use and renew a certificate, then give pods identities where nodes can run
+demo: ## Issue, use and renew a certificate, join a cluster to a hub, and give pods identities where nodes can run
 	@scripts/setup build cluster
 	@$(BUILD)
 	@$(RUN) $(CLUSTER) demo
+	@$(RUN) $(CLUSTER) demo-registration
 	@$(RUN) scripts/on-nodes "the demo of pod identities" "$$CARGO_TARGET_DIR/debug" $(CLUSTER) demo-pods
 
 up: ## Start a control plane and the controller, and leave them running
@@ -86,16 +87,20 @@ bench: ## Measure speed and memory (Linux only; options go in BENCH_ARGS)
 		{ echo "make bench runs only on Linux: it reads CPU time and memory from /proc." >&2; exit 1; }
 	@scripts/setup build cluster
 	@$(RUN) $(CARGO) build --locked --workspace --release \
-		--bin bench --bin cert-controller --bin kubelet-podcert-agent --bin tls-peer
+		--bin bench --bin cert-controller --bin kubelet-podcert-agent --bin tls-peer \
+		--bin registration-agent --bin registration-approver
 	@$(RUN) "$$CARGO_TARGET_DIR/release/bench" $(BENCH_ARGS)
 
-conformance: ## Check other projects' manifests and configs, from UPSTREAM=DIR
-	@[ -n "$$UPSTREAM" ] || \
-		{ echo "Name the folder of upstream files: make conformance UPSTREAM=DIR" >&2; exit 1; }
-	@[ -d "$$UPSTREAM" ] || { echo "UPSTREAM=$$UPSTREAM is not a folder." >&2; exit 1; }
+conformance: ## Check other projects' files (UPSTREAM=DIR) and programs (OCM_REGISTRATION=PATH)
+	@[ -n "$$UPSTREAM$$OCM_REGISTRATION" ] || \
+		{ echo "Name one or both: make conformance UPSTREAM=DIR OCM_REGISTRATION=PATH" >&2; exit 1; }
+	@[ -z "$$UPSTREAM" ] || [ -d "$$UPSTREAM" ] || { echo "UPSTREAM=$$UPSTREAM is not a folder." >&2; exit 1; }
+	@[ -z "$$OCM_REGISTRATION" ] || { [ -f "$$OCM_REGISTRATION" ] && [ -x "$$OCM_REGISTRATION" ]; } || \
+		{ echo "OCM_REGISTRATION=$$OCM_REGISTRATION is not a program." >&2; exit 1; }
 	@scripts/setup build cluster
 	@$(BUILD)
-	@$(RUN) "$$CARGO_TARGET_DIR/debug/conformance" "$$UPSTREAM"
+	@$(RUN) "$$CARGO_TARGET_DIR/debug/conformance" $${UPSTREAM:+"$$UPSTREAM"} \
+		$${OCM_REGISTRATION:+"--ocm-registration=$$OCM_REGISTRATION"}
 
 clean: down ## Stop the cluster, and remove builds and installed tools
 	$(CARGO) clean

@@ -24,6 +24,12 @@ FROM base AS kubelet-podcert-agent
 USER 0:0
 ENTRYPOINT ["/usr/local/bin/kubelet-podcert-agent"]
 
+FROM base AS registration-agent
+ENTRYPOINT ["/usr/local/bin/registration-agent"]
+
+FROM base AS registration-approver
+ENTRYPOINT ["/usr/local/bin/registration-approver"]
+
 # Both ends of a mutual-TLS connection, for the node tests.
 FROM base AS tls-peer
 ENTRYPOINT ["/usr/local/bin/tls-peer"]

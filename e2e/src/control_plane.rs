@@ -2,6 +2,7 @@
 
 use std::path::{Path, PathBuf};
 use std::sync::atomic::{AtomicUsize, Ordering};
+use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
 use k8s_openapi::api::core::v1::Namespace;
@@ -28,6 +29,8 @@ pub struct Options {
     pub dir: Option<PathBuf>,
     /// Turns on PodCertificateRequests and ClusterTrustBundles, as far as this Kubernetes has them.
     pub pod_certificates: bool,
+    /// The longest life of the certificates that the controller manager signs, by default a year.
+    pub signing_duration: Option<Duration>,
 }
 
 /// Real etcd, kube-apiserver and kube-controller-manager on free loopback ports.
@@ -55,13 +58,14 @@ impl ControlPlane {
 
         manifests::apply(&client, &options.crds).await?;
         let controller_manager =
-            start_controller_manager(&sandbox, &ca, &api_server.kubeconfig, client).await?;
+            start_controller_manager(&sandbox, &ca, &api_server.kubeconfig, client, options.signing_duration)
+                .await?;
         Ok(Self { controller_manager, api_server, etcd, ca, admin, namespaces: AtomicUsize::new(1), sandbox })
     }
 
     /// Starts one that serves cert-controller's kinds.
     pub async fn for_certificates(dir: Option<PathBuf>) -> Result<Self> {
-        Self::start(Options { crds: Controller::crds().await?, dir, pod_certificates: false }).await
+        Self::start(Options { crds: Controller::crds().await?, dir, ..Options::default() }).await
     }
 
     /// A new administrator's client. It works only as long as the runtime that it was made on.

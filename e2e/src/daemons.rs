@@ -3,6 +3,7 @@
 use std::net::SocketAddr;
 use std::path::{Path, PathBuf};
 use std::process::Command;
+use std::time::Duration;
 
 use anyhow::{Result, ensure};
 use k8s_openapi::api::core::v1::ServiceAccount;
@@ -118,11 +119,13 @@ pub(crate) async fn start_controller_manager(
     ca: &Credential,
     kubeconfig: &Path,
     client: Client,
+    signing_duration: Option<Duration>,
 ) -> Result<Process> {
     let mut manager = command(tool("kube-controller-manager")?);
     manager.arg("--kubeconfig").arg(kubeconfig).args(["--secure-port", "0", "--leader-elect=false"]);
     manager.arg("--cluster-signing-cert-file").arg(sandbox.write("signing.crt", ca.certificate_pem()?)?);
     manager.arg("--cluster-signing-key-file").arg(sandbox.write("signing.key", ca.key_pem()?)?);
+    manager.args(signing_duration.map(|life| format!("--cluster-signing-duration={}s", life.as_secs())));
     // It creates this folder, by default under /usr/libexec.
     manager.arg("--flex-volume-plugin-dir").arg(sandbox.dir().join("volume-plugins"));
     let process = sandbox.spawn("kube-controller-manager", manager)?;

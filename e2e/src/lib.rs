@@ -21,10 +21,12 @@ pub mod objects;
 mod ports;
 mod program;
 mod proxy;
+pub mod registration;
 mod sandbox;
 mod shifted;
 pub mod site;
 pub mod tls;
+mod tunnel;
 mod wait;
 
 pub use control_plane::{ControlPlane, Options};
@@ -35,4 +37,5 @@ pub use program::Program;
 pub use proxy::{ActiveRule, Exchange, Fault, Proxy, Rule};
 pub use sandbox::signal;
 pub use shifted::shifted_clock;
+pub use tunnel::Tunnel;
 pub use wait::{eventually, within};

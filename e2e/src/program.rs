@@ -4,7 +4,7 @@ use std::net::SocketAddr;
 use std::process::{Command, ExitStatus};
 use std::time::Instant;
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result, anyhow, ensure};
 use http_body_util::{BodyExt, Empty};
 use hyper::Request;
 use hyper::body::Bytes;
@@ -67,6 +67,11 @@ impl Program {
     /// All that it has printed so far.
     pub fn logs(&self) -> String {
         self.process.logs()
+    }
+
+    /// Adds the end of its log to a failure.
+    pub fn explain<T>(&self, outcome: Result<T>) -> Result<T> {
+        outcome.map_err(|error| anyhow!("{error:#}\n\n{}", self.process.log_tail()))
     }
 
     /// The status and body of `/readyz`.

@@ -44,10 +44,15 @@ impl Site {
 
     /// Installs a program's chart with its defaults, in its own namespace, and waits until it is ready.
     pub async fn install(&self, program: &str) -> Result<()> {
+        self.install_with(program, "").await
+    }
+
+    /// The same with more `flags` for Helm.
+    pub async fn install_with(&self, program: &str, flags: &str) -> Result<()> {
         let namespace = format!("kubetrust-{program}");
         let level = if program == crate::node::AGENT { "privileged" } else { "restricted" };
         self.namespace_at(&namespace, level).await?;
-        let line = format!("upgrade --install {program} --wait --reset-values {}", image_values());
+        let line = format!("upgrade --install {program} --wait --reset-values {} {flags}", image_values());
         self.run_in(&namespace, "helm", &line, &[&chart(program)]).await?;
         // Helm counts a DaemonSet as ready while `maxUnavailable` of its pods are not.
         self.kubectl_in(&namespace, "rollout status deployments,daemonsets --timeout=3m").await.map(drop)

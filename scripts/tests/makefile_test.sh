@@ -100,4 +100,11 @@ test_make_conformance_checks_its_folder() {
   mkdir "their files"
   succeeds make conformance "UPSTREAM=their files"
   says "ran conformance their files"
+  fails make conformance "OCM_REGISTRATION=their program"
+  says "OCM_REGISTRATION=their program is not a program"
+  built_program "$BOX/their program"
+  succeeds make conformance "OCM_REGISTRATION=$BOX/their program"
+  says "ran conformance --ocm-registration=$BOX/their program"
+  succeeds make conformance "UPSTREAM=their files" "OCM_REGISTRATION=$BOX/their program"
+  says "ran conformance their files --ocm-registration=$BOX/their program"
 }

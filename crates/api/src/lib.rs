@@ -5,5 +5,6 @@
 pub mod certificates;
 pub mod duration;
 pub mod kubeca;
+pub mod ocm;
 pub mod pod;
 pub mod podcert;

@@ -26,7 +26,6 @@ mod signer;
 #[cfg(test)]
 mod testing;
 
-use std::io::Write;
 use std::process::ExitCode;
 
 use api::kubeca::{Certificate, ClusterIssuer};
@@ -42,19 +41,8 @@ pub fn main(clock: Clock) -> ExitCode {
     let flags: Flags = process::parse();
     process::run(&flags.process(), async {
         match flags.command {
-            Some(Command::Crds) => print_crds(),
+            Some(Command::Crds) => process::print_yaml(&[Certificate::crd(), ClusterIssuer::crd()]),
             None => program::run(&flags, clock).await,
         }
     })
-}
-
-fn print_crds() -> anyhow::Result<()> {
-    let mut yaml = String::new();
-    for crd in [Certificate::crd(), ClusterIssuer::crd()] {
-        yaml += &format!("---\n{}", serde_saphyr::to_string(&crd)?);
-    }
-    match std::io::stdout().write_all(yaml.as_bytes()) {
-        Err(error) if error.kind() != std::io::ErrorKind::BrokenPipe => Err(error.into()),
-        _ => Ok(()),
-    }
 }

@@ -3,7 +3,6 @@
 use api::kubeca::{Certificate, ClusterIssuer};
 use common::Key;
 use common::preflight::Right;
-use k8s_openapi::api::coordination::v1::Lease;
 use k8s_openapi::api::core::v1::{ConfigMap, Namespace, Secret, Service};
 use k8s_openapi::api::events::v1::Event;
 
@@ -33,8 +32,7 @@ pub(crate) fn needed(
         rights.push(Right::to::<Secret>(&["get", "list", "create"]));
     }
     if flags.enable_leader_election {
-        let leases = |verbs| Right::to::<Lease>(verbs).in_namespace(namespace);
-        rights.extend([leases(&["create"]), leases(&["get", "update"]).named(&flags.leader_election_id)]);
+        rights.extend(common::lease::rights(namespace, &flags.leader_election_id));
     }
     if let Some(issuer) = default_issuer {
         rights.push(Right::to::<ClusterIssuer>(&["create", "patch"]).named(issuer.name()));

@@ -3,7 +3,7 @@
 use std::fmt;
 use std::sync::Arc;
 
-use kube::api::{ApiResource, Patch, PatchParams, PostParams};
+use kube::api::{ApiResource, DeleteParams, Patch, PatchParams, PostParams};
 use kube::core::{GroupVersionKind, Request};
 use kube::{Api, Client, Resource};
 use serde_json::Value;
@@ -51,6 +51,13 @@ impl Collection {
     /// The objects of a kind whose plural follows the usual rule.
     pub fn new(client: &Client, group: &str, version: &str, kind: &str) -> Self {
         let resource = ApiResource::from_gvk(&GroupVersionKind::gvk(group, version, kind));
+        Self { client: client.clone(), resource: resource.into() }
+    }
+
+    /// The objects of a resource whose kind is not known. They can be listed and deleted.
+    pub fn by_plural(client: &Client, group: &str, version: &str, plural: &str) -> Self {
+        let resource =
+            ApiResource::from_gvk_with_plural(&GroupVersionKind::gvk(group, version, plural), plural);
         Self { client: client.clone(), resource: resource.into() }
     }
 
@@ -122,7 +129,40 @@ impl Collection {
         api.patch(key.name(), &params, &Patch::Merge(patch)).await.attempt("update", self.describe(key))
     }
 
-    /// The same on a subresource, such as `status`.
+    /// Creates or mends one by server-side apply, as `manager`, taking over fields that others own.
+    pub async fn apply(&self, key: &Key, manager: &str, mut body: Value) -> Result<Object<Any>, ApiError> {
+        (body["apiVersion"], body["kind"]) =
+            (self.resource.api_version.as_str().into(), self.resource.kind.as_str().into());
+        body["metadata"]["name"] = key.name().into();
+        let (api, params) = (self.api(key.namespace()), PatchParams::apply(manager).force());
+        api.patch(key.name(), &params, &Patch::Apply(body)).await.attempt("write", self.describe(key))
+    }
+
+    /// Deletes one, unless it is gone already.
+    pub async fn delete(&self, key: &Key) -> Result<(), ApiError> {
+        let outcome = self.api(key.namespace()).delete(key.name(), &DeleteParams::default()).await;
+        match outcome.attempt("delete", self.describe(key)) {
+            Err(error) if !error.is_not_found() => Err(error),
+            _ => Ok(()),
+        }
+    }
+
+    /// Posts to a subresource, such as a ServiceAccount's `token`.
+    pub async fn create_part(&self, key: &Key, part: &str, body: &Value) -> Result<Object<Any>, ApiError> {
+        let requests = Request::new(self.api(key.namespace()).resource_url());
+        let outcome = match requests.create_subresource(
+            part,
+            key.name(),
+            &PostParams::default(),
+            body.to_string().into(),
+        ) {
+            Ok(request) => self.client.request(request).await,
+            Err(error) => Err(kube::Error::BuildRequest(error)),
+        };
+        outcome.attempt(&format!("create a {part} for"), self.describe(key))
+    }
+
+    /// Sends a merge patch to a subresource, such as `status`.
     pub async fn update_part(&self, key: &Key, part: &str, patch: &Value) -> Result<Object<Any>, ApiError> {
         let (api, params) = (self.api(key.namespace()), PatchParams::default());
         let outcome = api.patch_subresource(part, key.name(), &params, &Patch::Merge(patch)).await;

@@ -2,6 +2,7 @@
 
 use jiff::Timestamp;
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::{Condition, Time};
+use serde_json::{Value, json};
 
 /// Far below the API's 32 kB, and as much as an event can repeat.
 const MAX_MESSAGE_BYTES: usize = 1024;
@@ -51,6 +52,36 @@ impl Writer<'_> {
             }
             None => self.conditions.push(new),
         }
+    }
+}
+
+/// Conditions that several programs write. They stay JSON, so that each keeps what the others wrote.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Shared(pub Vec<Value>);
+
+impl Shared {
+    /// Those of an object's status.
+    pub fn of(status: &Value) -> Self {
+        Self(status["conditions"].as_array().cloned().unwrap_or_default())
+    }
+
+    /// `True`, `False` or `Unknown`, if there is such a condition.
+    pub fn status(&self, kind: &str) -> Option<&str> {
+        self.0.iter().find(|condition| condition["type"] == kind)?["status"].as_str()
+    }
+
+    /// Sets one. Its transition time moves only if its status does.
+    pub fn set(&mut self, kind: &str, status: &str, reason: &str, message: &str, now: Timestamp) {
+        let at = self.0.iter().position(|condition| condition["type"] == kind).unwrap_or_else(|| {
+            self.0.push(json!({ "type": kind }));
+            self.0.len() - 1
+        });
+        let condition = &mut self.0[at];
+        if condition["status"] != status {
+            (condition["status"], condition["lastTransitionTime"]) = (json!(status), json!(api_time(now)));
+        }
+        condition["reason"] = json!(reason);
+        condition["message"] = json!(crate::shorten(message.to_owned(), MAX_MESSAGE_BYTES));
     }
 }
 

@@ -26,6 +26,11 @@ impl ApiError {
         self.code == Some(404)
     }
 
+    /// The reply's HTTP status, or `None` if there was no reply.
+    pub fn code(&self) -> Option<u16> {
+        self.code
+    }
+
     /// Whether the API server understood the request, and its rules or admission refused it.
     pub fn is_refusal(&self) -> bool {
         matches!(self.code, Some(403 | 422))

@@ -11,17 +11,46 @@ use k8s_openapi::api::coordination::v1::{Lease, LeaseSpec};
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::MicroTime;
 use kube::Api;
 use kube::api::{ObjectMeta, PostParams};
+use prometheus_client::metrics::gauge::Gauge;
 use tokio::time::{Instant, sleep, timeout, timeout_at};
 use tracing::{info, warn};
 
+use crate::preflight::Right;
 use crate::process::Process;
-use crate::{ApiError, Attempt, Clock};
+use crate::{ApiError, Attempt, Clock, lock};
 
 const LEASE_SECONDS: i32 = 15;
 const RENEW_DEADLINE: Duration = Duration::from_secs(10);
 const RETRY_PERIOD: Duration = Duration::from_secs(2);
 /// Short enough for a second try within [`RENEW_DEADLINE`].
 const TRY_TIMEOUT: Duration = Duration::from_secs(4);
+
+/// Runs `term` whenever this process holds the Lease `name`, or at once if there is no name, until shutdown. A
+/// term is dropped the moment that the Lease is lost, and must end soon after shutdown. A standby is ready.
+pub async fn lead<F: Future<Output = ()>>(process: &Process, name: Option<&str>, term: impl Fn() -> F) {
+    let leading = Gauge::<i64>::default();
+    lock(&process.registry).register("kubetrust_leader", "1 on the replica at work", leading.clone());
+    let term = || async {
+        leading.set(1);
+        term().await;
+    };
+    process.finish_starting();
+    let Some(mut election) = name.map(|name| Election::new(process, name)) else { return term().await };
+    while process.shutdown.run_until_cancelled(election.win()).await.is_some() {
+        tokio::select! {
+            biased;
+            () = election.hold() => leading.set(0),
+            () = term() => break,
+        };
+    }
+    election.release().await;
+}
+
+/// The rights that an election on the Lease `name` needs.
+pub fn rights(namespace: &str, name: &str) -> [Right; 2] {
+    let leases = |verbs| Right::to::<Lease>(verbs).in_namespace(namespace);
+    [leases(&["create"]), leases(&["get", "update"]).named(name)]
+}
 
 /// One candidate's part in an election.
 pub struct Election {

@@ -43,6 +43,11 @@ pub fn annotation<'a>(metadata: &'a ObjectMeta, key: &str) -> Option<&'a str> {
     metadata.annotations.as_ref()?.get(key).map(String::as_str)
 }
 
+/// One label's value.
+pub fn label<'a>(metadata: &'a ObjectMeta, key: &str) -> Option<&'a str> {
+    metadata.labels.as_ref()?.get(key).map(String::as_str)
+}
+
 /// Whether the label `key` is `"true"`.
 pub fn is_marked(labels: &BTreeMap<String, String>, key: &str) -> bool {
     labels.get(key).is_some_and(|value| value == "true")

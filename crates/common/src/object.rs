@@ -25,7 +25,7 @@ use crate::{ApiError, Attempt, Key};
 #[derive(Clone, Default, Deserialize)]
 #[serde(default, bound = "K: Default, Spec: Default + Deserialize<'de>, Status: Default + Deserialize<'de>")]
 pub struct Object<K, Spec = Value, Status = Value> {
-    /// Without `managedFields` and `finalizers`.
+    /// Without `managedFields`.
     #[serde(deserialize_with = "metadata")]
     pub metadata: ObjectMeta,
     /// The spec.
@@ -39,6 +39,13 @@ pub struct Object<K, Spec = Value, Status = Value> {
     pub type_: Value,
     /// Whether a Secret or ConfigMap is frozen.
     pub immutable: Value,
+    /// A role's rules.
+    pub rules: Value,
+    /// Whom a binding binds.
+    pub subjects: Value,
+    /// The role that it binds.
+    #[serde(rename = "roleRef")]
+    pub role_ref: Value,
     #[serde(skip)]
     kind: PhantomData<K>,
 }
@@ -57,6 +64,7 @@ fn metadata<'de, D: Deserializer<'de>>(input: D) -> Result<ObjectMeta, D::Error>
         labels: Option<BTreeMap<String, String>>,
         annotations: Option<BTreeMap<String, String>>,
         owner_references: Option<Vec<OwnerReference>>,
+        finalizers: Option<Vec<String>>,
     }
     let read = Vouched::deserialize(input)?;
     Ok(ObjectMeta {
@@ -73,6 +81,7 @@ fn metadata<'de, D: Deserializer<'de>>(input: D) -> Result<ObjectMeta, D::Error>
         labels: read.labels,
         annotations: read.annotations,
         owner_references: read.owner_references,
+        finalizers: read.finalizers,
         ..ObjectMeta::default()
     })
 }

@@ -27,6 +27,9 @@ pub enum Error {
     /// A PKCS#10 request that is damaged, forged, or asks for something that cannot be read.
     #[error("the certificate request {0}")]
     BadRequest(String),
+    /// It was sealed for another key or purpose, or has been changed.
+    #[error("the sealed message does not open with this key")]
+    BadSeal,
     /// A certificate in the chain may not do what its place requires.
     #[error("certificate \"{subject}\" {problem}")]
     BadChain {

@@ -11,6 +11,7 @@ mod key;
 mod names;
 mod pem;
 mod request;
+mod sealed;
 mod template;
 mod usages;
 
@@ -33,6 +34,12 @@ pub fn sha256(bytes: &[u8]) -> [u8; 32] {
 /// `bytes` in lower-case hex.
 pub fn hex(bytes: &[u8]) -> String {
     bytes.iter().map(|byte| format!("{byte:02x}")).collect()
+}
+
+/// A part of `limit` that is as good as random, but follows from `seed`.
+pub fn jitter(seed: &[u8], limit: jiff::SignedDuration) -> jiff::SignedDuration {
+    let [high, low, ..] = sha256(seed);
+    limit / 0x1_0000 * i32::from(u16::from_be_bytes([high, low]))
 }
 
 #[cfg(test)]

@@ -5,14 +5,18 @@ mod tests;
 
 use std::net::IpAddr;
 
+use openssl::asn1::Asn1Type;
 use openssl::hash::MessageDigest;
+use openssl::nid::Nid;
 use openssl::rsa::Padding;
 use openssl::sign::{RsaPssSaltlen, Signer};
 use openssl::stack::Stack;
-use openssl::x509::X509Req;
 use openssl::x509::extension::SubjectAlternativeName;
+use openssl::x509::{X509NameBuilder, X509NameRef, X509Req};
+use x509_parser::asn1_rs::Tag;
 use x509_parser::prelude::{
-    FromDer, GeneralName, ParsedCriAttribute, ParsedExtension, X509CertificationRequest, X509Name,
+    FromDer, GeneralName, ParsedCriAttribute, ParsedExtension, X509CertificationRequest, X509CriAttribute,
+    X509Name,
 };
 
 use crate::{Error, KeyKind, Name, Names, PrivateKey, PublicKey, pem};
@@ -47,6 +51,8 @@ pub struct SigningRequest {
     pub has_other_names: bool,
     /// Its extensions, but for those that only a CA may state.
     pub extensions: Vec<Extension>,
+    /// Whether it has no extension or attribute at all.
+    pub is_bare: bool,
 }
 
 /// The subject of a request.
@@ -57,6 +63,8 @@ pub struct Subject {
     pub common_names: Vec<String>,
     /// Whether it has an organisation, a country or anything else besides.
     pub has_other_attributes: bool,
+    /// Its organisations, if it has only those and common names, all as Printable or UTF8 strings.
+    pub organizations: Option<Vec<String>>,
 }
 
 /// An extension that is passed on unread.
@@ -88,6 +96,14 @@ impl SigningRequest {
     pub fn from_pem(text: &[u8]) -> Result<Self, Error> {
         let block = pem::decode(text)?.into_iter().find(|block| block.tag().ends_with(PEM_TAG));
         Self::from_der(block.ok_or(Error::NoPemBlock("certificate request"))?.contents())
+    }
+
+    /// Reads a text that holds one request and no other block.
+    pub fn from_sole_pem(text: &[u8]) -> Result<Self, Error> {
+        match &pem::decode(text)?[..] {
+            [block] if block.tag() == PEM_TAG => Self::from_der(block.contents()),
+            _ => Err(bad("is not exactly one PEM block")),
+        }
     }
 
     /// Reads a request.
@@ -133,8 +149,13 @@ impl SigningRequest {
             has_other_names: names.contains(&None),
             names: names.into_iter().flatten().collect(),
             extensions,
+            is_bare: info.iter_attributes().all(is_empty_list),
         })
     }
+}
+
+fn is_empty_list(attribute: &X509CriAttribute<'_>) -> bool {
+    matches!(attribute.parsed_attribute(), ParsedCriAttribute::ExtensionRequest(it) if it.extensions.is_empty())
 }
 
 /// Whether `oid` is written as `bytes` and no other way. Otherwise it could stand for a reserved one, or be
@@ -152,7 +173,14 @@ fn subject(name: &X509Name<'_>) -> Result<Option<Subject>, Error> {
     });
     let common_names: Vec<String> = texts.collect::<Result<_, _>>()?;
     let attributes = name.iter_attributes().count();
+    let organizations: Vec<String> =
+        name.iter_organization().filter_map(|it| it.as_str().ok()).map(str::to_owned).collect();
+    let is_plain = name
+        .iter_attributes()
+        .all(|it| [Tag::PrintableString, Tag::Utf8String].contains(&it.attr_value().tag()));
+    let is_simple = is_plain && attributes == common_names.len() + organizations.len();
     Ok((attributes > 0).then(|| Subject {
+        organizations: is_simple.then_some(organizations),
         der: name.as_raw().to_vec(),
         has_other_attributes: attributes > common_names.len(),
         common_names,
@@ -185,8 +213,23 @@ fn bad(problem: &str) -> Error {
 impl PrivateKey {
     /// The DER of a request with no subject, and no extension unless it names `uri`.
     pub fn request_der(&self, uri: Option<&str>) -> Result<Vec<u8>, Error> {
+        self.request(&X509NameBuilder::new()?.build(), uri)
+    }
+
+    /// A request for a client certificate, as PEM. Its values may be longer than X.520 allows, as Kubernetes' are.
+    pub fn client_request_pem(&self, common_name: &str, organizations: &[String]) -> Result<String, Error> {
+        let mut subject = X509NameBuilder::new()?;
+        let groups = organizations.iter().map(|name| (Nid::ORGANIZATIONNAME, name.as_str()));
+        for (field, value) in groups.chain([(Nid::COMMONNAME, common_name)]) {
+            subject.append_entry_by_nid_with_type(field, value, Asn1Type::UTF8STRING)?;
+        }
+        Ok(pem::encode(PEM_TAG, &self.request(&subject.build(), None)?))
+    }
+
+    fn request(&self, subject: &X509NameRef, uri: Option<&str>) -> Result<Vec<u8>, Error> {
         let (key, mut request) = (self.general()?, X509Req::builder()?);
         request.set_version(0)?;
+        request.set_subject_name(subject)?;
         request.set_pubkey(&key)?;
         if let Some(uri) = uri {
             let mut extensions = Stack::new()?;

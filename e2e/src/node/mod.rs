@@ -115,7 +115,7 @@ impl<'a> Node<'a> {
 /// Starts a control plane that serves the optional APIs, with `policy` and cert-controller's kinds.
 pub async fn control_plane(policy: &str) -> Result<ControlPlane> {
     let crds = format!("{policy}\n{}", Controller::crds().await?);
-    let plane = ControlPlane::start(Options { crds, dir: None, pod_certificates: true }).await?;
+    let plane = ControlPlane::start(Options { crds, pod_certificates: true, ..Options::default() }).await?;
     // The signer does not trust a request from a policy's first seconds.
     tokio::time::sleep(Duration::from_secs(3)).await;
     Ok(plane)

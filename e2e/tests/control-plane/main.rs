@@ -7,4 +7,5 @@ mod charts;
 mod clusters;
 mod commands;
 mod harness;
+mod registration;
 mod signers;

@@ -7,5 +7,6 @@
 mod identity;
 mod lab;
 mod lifecycle;
+mod registration;
 mod site;
 mod workloads;

@@ -39,6 +39,17 @@ pub struct Flags {
     pub log_format: LogFormat,
 }
 
+impl Flags {
+    /// With `address`, if there is one, for both the metrics and the probes.
+    #[must_use]
+    pub fn listening_on(mut self, address: Option<&str>) -> Self {
+        if let Some(address) = address {
+            (self.metrics_addr, self.health_probe_addr) = (address.to_owned(), address.to_owned());
+        }
+        self
+    }
+}
+
 /// How log lines are written.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, ValueEnum)]
 pub enum LogFormat {

@@ -8,6 +8,7 @@ mod server;
 
 use std::fmt::Display;
 use std::hash::{BuildHasher, RandomState};
+use std::io::Write;
 use std::process::ExitCode;
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
@@ -17,11 +18,12 @@ use kube::Client;
 use prometheus_client::registry::Registry;
 use tokio::signal::unix::{SignalKind, signal};
 use tokio_util::sync::CancellationToken;
-use tracing::{info, warn};
+use tracing::info;
 
+pub use self::client::{build_client, find_cluster, load as load_kubeconfig, roots_pem};
 pub use self::flags::{Flags, LogFormat, object_name, parse};
-pub use self::readiness::Obstacle;
 use self::readiness::Readiness;
+pub use self::readiness::{Obstacle, Wait};
 use crate::{Clock, lock};
 
 const BLOCKING_THREADS: usize = 8;
@@ -45,6 +47,18 @@ pub fn run(flags: &Flags, program: impl Future<Output = Result<()>>) -> ExitCode
             eprintln!("error: {}", format!("{error:#}").replace('\n', " "));
             ExitCode::FAILURE
         }
+    }
+}
+
+/// Prints YAML documents, such as a program's CRDs. A reader that has seen enough is no error.
+pub fn print_yaml(documents: &[impl serde::Serialize]) -> Result<()> {
+    let mut yaml = String::new();
+    for document in documents {
+        yaml += &format!("---\n{}", serde_saphyr::to_string(document)?);
+    }
+    match std::io::stdout().write_all(yaml.as_bytes()) {
+        Err(error) if error.kind() != std::io::ErrorKind::BrokenPipe => Err(error.into()),
+        _ => Ok(()),
     }
 }
 
@@ -109,15 +123,11 @@ impl Process {
     where
         F: Future<Output = Result<T, E>>,
     {
-        let (mut pause, mut obstacle) = (FIRST_PAUSE, None::<Obstacle>);
+        let (mut pause, mut wait) = (FIRST_PAUSE, self.wait());
         loop {
-            let why = match step().await {
+            match step().await {
                 Ok(value) => return value,
-                Err(error) => error.to_string(),
-            };
-            if obstacle.as_ref().is_none_or(|obstacle| obstacle.why != why) {
-                warn!("not ready: {why}");
-                obstacle = Some(self.readiness.block(why));
+                Err(error) => wait.set(error.to_string()),
             }
             tokio::time::sleep(pause).await;
             pause = LONGEST_PAUSE.min(pause * 2);
@@ -127,6 +137,11 @@ impl Process {
     /// Has `/readyz` fail with `why` until the result is dropped.
     pub fn unready(&self, why: String) -> Obstacle {
         self.readiness.block(why)
+    }
+
+    /// A place for one task to say what it is waiting for.
+    pub fn wait(&self) -> Wait {
+        Wait { readiness: self.readiness.clone(), obstacle: None }
     }
 
     /// From now on `/readyz` fails only while a step [insists](Self::insist) or [says so](Self::unready).

@@ -34,3 +34,30 @@ impl Drop for Obstacle {
         }
     }
 }
+
+/// What one task is waiting for. While there is something, the program is unready.
+pub struct Wait {
+    pub(super) readiness: Arc<Readiness>,
+    pub(super) obstacle: Option<Obstacle>,
+}
+
+impl Wait {
+    /// Logs `why`, unless that is what was said last.
+    pub fn set(&mut self, why: String) {
+        if self.obstacle.as_ref().is_none_or(|obstacle| obstacle.why != why) {
+            tracing::warn!("not ready: {why}");
+            self.obstacle = Some(self.readiness.block(why));
+        }
+    }
+
+    /// Logs nothing, and shows on `/readyz` only while no other task has a reason.
+    pub fn fall_back(&mut self, why: String) {
+        lock(&self.readiness.0).insert(0, why.clone());
+        self.obstacle = Some(Obstacle { readiness: self.readiness.clone(), why });
+    }
+
+    /// The wait is over.
+    pub fn clear(&mut self) {
+        self.obstacle = None;
+    }
+}

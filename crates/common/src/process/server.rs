@@ -26,10 +26,15 @@ pub(super) async fn start(
 ) -> Result<()> {
     let probes = Router::new().route("/healthz", get(async || "ok\n")).route("/readyz", get(readyz));
     let metrics = Router::new().route("/metrics", get(metrics));
-    for (flag, address, routes) in [
-        ("--metrics-addr", &flags.metrics_addr, metrics.with_state(registry.clone())),
-        ("--health-probe-addr", &flags.health_probe_addr, probes.with_state(readiness.clone())),
-    ] {
+    let (metrics, probes) = (metrics.with_state(registry.clone()), probes.with_state(readiness.clone()));
+    let servers = match flags.metrics_addr == flags.health_probe_addr && !flags.metrics_addr.ends_with(":0") {
+        true => vec![("--metrics-addr", &flags.metrics_addr, metrics.merge(probes))],
+        false => vec![
+            ("--metrics-addr", &flags.metrics_addr, metrics),
+            ("--health-probe-addr", &flags.health_probe_addr, probes),
+        ],
+    };
+    for (flag, address, routes) in servers {
         if !matches!(address.as_str(), "0" | "") {
             let listener =
                 listen(address).await.with_context(|| format!("cannot listen on {flag} {address}"))?;

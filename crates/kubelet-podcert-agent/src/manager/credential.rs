@@ -2,7 +2,7 @@
 
 use api::podcert::refresh_time;
 use jiff::{SignedDuration, Timestamp};
-use pki::{Certificate, PrivateKey};
+use pki::{Certificate, PrivateKey, jitter};
 use zeroize::Zeroizing;
 
 /// Keeps pods that started together from refreshing together.
@@ -53,10 +53,4 @@ impl Credential {
             not_after,
         })
     }
-}
-
-/// A part of `limit` that is as good as random, but follows from `seed`.
-pub(super) fn jitter(seed: &[u8], limit: SignedDuration) -> SignedDuration {
-    let [high, low, ..] = pki::sha256(seed);
-    limit / 0x1_0000 * i32::from(u16::from_be_bytes([high, low]))
 }

@@ -11,9 +11,8 @@
 use std::sync::Arc;
 
 use jiff::{SignedDuration, Timestamp};
-use pki::PrivateKey;
+use pki::{PrivateKey, jitter};
 
-use super::credential::jitter;
 use super::{Absent, Credential};
 use crate::requests::{Answer, request_name};
 

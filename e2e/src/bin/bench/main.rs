@@ -3,12 +3,15 @@
 //! docs/performance.md explains each figure.
 
 mod burst;
+mod fleet;
 mod floor;
 mod pod_start;
 mod publish;
 mod rest;
 mod stage;
 mod usage;
+
+use std::time::Duration;
 
 use anyhow::Result;
 use clap::Parser;
@@ -35,6 +38,15 @@ struct Flags {
     /// Volumes that the agent publishes, through each API; 0 leaves it out
     #[arg(long, default_value_t = 250)]
     volumes: usize,
+    /// Clusters that join one hub; 0 leaves registration out
+    #[arg(long, default_value_t = 2000)]
+    clusters: usize,
+    /// Seconds for which the hub then holds them
+    #[arg(long, default_value_t = 300)]
+    hold: u64,
+    /// The process that is those clusters' agents
+    #[arg(long, hide = true)]
+    agents: bool,
     /// Pods of each kind that are started on real nodes, which needs root; 0 leaves it out
     #[arg(long, default_value_t = 21)]
     pods: usize,
@@ -46,6 +58,9 @@ struct Flags {
 #[tokio::main(flavor = "current_thread")]
 async fn main() -> Result<()> {
     let flags = Flags::parse();
+    if flags.agents {
+        return fleet::agents().await;
+    }
     if flags.on_nodes {
         return pod_start::measure(flags.pods).await.map(|rows| print(&rows));
     }
@@ -71,6 +86,9 @@ async fn main() -> Result<()> {
     for api in ["pcr", "csr"].into_iter().filter(|_| flags.volumes > 0) {
         let title = format!("Publishing {} volumes with --api={api}", flags.volumes);
         rows.extend(step(&title, publish::measure(api, flags.volumes)).await?);
+    }
+    if flags.clusters > 0 {
+        rows.extend(fleet::measure(flags.clusters, Duration::from_secs(flags.hold)).await?);
     }
     print(&rows);
     if flags.pods > 0 { pod_start::on_nodes(flags.pods) } else { Ok(()) }

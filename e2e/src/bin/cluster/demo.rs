@@ -30,8 +30,12 @@ pub(crate) async fn run() -> Result<()> {
     Ok(())
 }
 
-async fn show(plane: &ControlPlane, command: &str) -> Result<()> {
-    println!("\n$ kubectl {command}\n{}", plane.kubectl(&command.split(' ').collect::<Vec<_>>()).await?);
+pub(crate) async fn show(plane: &ControlPlane, command: &str) -> Result<()> {
+    let words: Vec<_> = command.split(' ').collect();
+    // JSON is shown as a shell needs it.
+    let quote = |word: &&str| if word.starts_with('{') { format!("'{word}'") } else { (*word).to_owned() };
+    let shown: Vec<_> = words.iter().map(quote).collect();
+    println!("\n$ kubectl {}\n{}", shown.join(" "), plane.kubectl(&words).await?);
     Ok(())
 }
 

@@ -1,4 +1,4 @@
-//! The second part of `make demo`: two pods on two nodes, each with an identity of its own.
+//! The last part of `make demo`: two pods on two nodes, each with an identity of its own.
 
 use anyhow::{Context, Result};
 use e2e::node::AGENT;

@@ -3,6 +3,7 @@
 mod background;
 mod demo;
 mod demo_pods;
+mod demo_registration;
 
 use std::path::PathBuf;
 
@@ -23,6 +24,8 @@ struct Flags {
 enum Action {
     /// Issue, use and renew a certificate, then clean up
     Demo,
+    /// Join a cluster to a hub and deny it, then clean up
+    DemoRegistration,
     /// Give pods identities, on the cluster that `scripts/on-nodes` provides
     DemoPods,
     /// Start a cluster and leave it running
@@ -40,6 +43,7 @@ async fn main() -> Result<()> {
     let dir = std::path::absolute(flags.dir.unwrap_or_else(|| binaries::repository().join(".cluster")))?;
     match flags.action {
         Action::Demo => demo::run().await,
+        Action::DemoRegistration => demo_registration::run().await,
         Action::DemoPods => demo_pods::run().await,
         Action::Up => background::up(&dir),
         Action::Down => background::down(&dir).await,

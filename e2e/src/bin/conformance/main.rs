@@ -1,23 +1,50 @@
-//! Checks that other projects' own files work with our programs: `make conformance UPSTREAM=DIR`.
+//! Checks that other projects' own files and programs work with ours: `make conformance`.
 
 mod kubeca;
 mod kubernetes;
+mod ocm;
 
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
 use anyhow::Result;
 use clap::Parser;
+use e2e::registration::Ocm;
 
-/// Runs other projects' manifests, configs and fixtures against our programs.
+/// Runs other projects' manifests, configs, fixtures and programs against our programs.
 #[derive(Parser)]
 struct Flags {
-    /// A folder that holds `kubeca/` and `kubernetes/`; docs/testing.md says what is in each
-    upstream: PathBuf,
+    /// A folder that holds `kubeca/`, `kubernetes/` and `ocm/`; docs/testing.md says what is in each
+    #[arg(required_unless_present = "ocm_registration")]
+    upstream: Option<PathBuf>,
+    /// The program built from Open Cluster Management's `cmd/registration`
+    #[arg(long)]
+    ocm_registration: Option<PathBuf>,
 }
 
 #[tokio::main(flavor = "current_thread")]
 async fn main() -> Result<()> {
-    let upstream = Flags::parse().upstream;
+    let flags = Flags::parse();
+    let program = flags.ocm_registration.as_deref().map(Ocm::at).transpose()?;
+    let mut their_crds = None;
+    if let Some(upstream) = &flags.upstream {
+        their_crds = check_files(upstream).await?;
+    } else {
+        println!("NOT RUN: kubeca's files, Kubernetes' fixtures and OCM's CRDs, which need UPSTREAM=DIR.");
+    }
+    let Some(program) = program else {
+        println!("NOT RUN: OCM's hub controller and agent, which need OCM_REGISTRATION=PATH.");
+        return Ok(());
+    };
+    let (whose, crds) = match their_crds {
+        Some(crds) => ("its own", crds),
+        None => ("our", ocm::our_crds().await?),
+    };
+    println!("OCM's programs run with {whose} CRDs.");
+    ocm::check_programs(&program, &crds).await
+}
+
+/// Returns Open Cluster Management's CRDs, if they are there.
+async fn check_files(upstream: &Path) -> Result<Option<String>> {
     let fixtures = upstream.join("kubernetes");
     if fixtures.is_dir() {
         kubernetes::check(&fixtures)?;
@@ -25,5 +52,11 @@ async fn main() -> Result<()> {
         println!("NOT RUN: Kubernetes' fixtures, as there is no folder {}.", fixtures.display());
     }
     let is_kubeca = upstream.join(kubeca::CA_CONFIG).exists();
-    kubeca::check(&if is_kubeca { upstream } else { upstream.join("kubeca") }).await
+    kubeca::check(&if is_kubeca { upstream.to_owned() } else { upstream.join("kubeca") }).await?;
+    let crds = upstream.join("ocm");
+    if !crds.is_dir() {
+        println!("NOT RUN: OCM's CRDs, as there is no folder {}.", crds.display());
+        return Ok(None);
+    }
+    ocm::check_crds(&crds).await.map(Some)
 }

@@ -1,0 +1,118 @@
+//! Open Cluster Management's registration protocol: its kinds, and the names that hub and agent agree on.
+
+#![allow(unreachable_pub, reason = "the KubeSchema derive makes a private copy of each public struct")]
+#![allow(clippy::duplicated_attributes, reason = "several printer columns have the same type")]
+
+mod kinds;
+
+use std::time::Duration;
+
+pub use kinds::{ClusterClaim, ManagedCluster};
+use serde_json::Value;
+
+/// The label that ties a request, a role or a namespace to a cluster.
+pub const CLUSTER_LABEL: &str = "open-cluster-management.io/cluster-name";
+/// The Lease that a cluster renews, in the hub's namespace of its name.
+pub const LEASE: &str = "managed-cluster-lease";
+
+/// The signer of the `csr` driver.
+pub const CLIENT_SIGNER: &str = "kubernetes.io/kube-apiserver-client";
+/// The signer of the `token` driver.
+pub const TOKEN_SIGNER: &str = "kubetrust.io/registration-token";
+/// The annotation in which the hub answers a request to [`TOKEN_SIGNER`].
+pub const SEALED_TOKEN: &str = "kubetrust.io/sealed-token";
+/// Where the `token` driver's ServiceAccounts are, unless a flag says otherwise.
+pub const DEFAULT_TOKEN_NAMESPACE: &str = "kubetrust-agents";
+/// The usages that an agent asks for, and may.
+pub const USAGES: [&str; 3] = ["digital signature", "key encipherment", "client auth"];
+
+/// The hub's condition that says whether the cluster has access.
+pub const HUB_ACCEPTED: &str = "HubAcceptedManagedCluster";
+/// The agent's condition that says it has been in touch. It is never cleared.
+pub const JOINED: &str = "ManagedClusterJoined";
+/// The agent's condition on its API server. The hub sets it to Unknown when heartbeats stop.
+pub const AVAILABLE: &str = "ManagedClusterConditionAvailable";
+
+const PREFIX: &str = "system:open-cluster-management:";
+const ALL_CLUSTERS: &str = "managed-clusters";
+const DEFAULT_LEASE_SECONDS: u64 = 60;
+/// They collide with the shared roles, the group of all agents, or namespaces that are not a cluster's to have.
+const RESERVED: [&str; 7] = [
+    "work",
+    "registration",
+    ALL_CLUSTERS,
+    "default",
+    "open-cluster-management",
+    "open-cluster-management-agent",
+    "open-cluster-management-hub",
+];
+const RESERVED_PREFIXES: [&str; 2] = ["kube-", "kubetrust-"];
+
+/// Reads a cluster's name, or says why it cannot be one.
+pub fn cluster_name(name: &str) -> Result<String, &'static str> {
+    let is_plain = name.bytes().all(|byte| matches!(byte, b'a'..=b'z' | b'0'..=b'9' | b'-'));
+    if !is_plain || !(1..=63).contains(&name.len()) || name.trim_matches('-') != name {
+        Err("a cluster's name is at most 63 lower-case letters and digits, with - between them")
+    } else if RESERVED.contains(&name) || RESERVED_PREFIXES.iter().any(|prefix| name.starts_with(prefix)) {
+        Err("that name is reserved on the hub, as are all that begin with kube- or kubetrust-")
+    } else {
+        Ok(name.to_owned())
+    }
+}
+
+/// Reads an agent's name, or says why it cannot be one.
+pub fn agent_name(name: &str) -> Result<String, &'static str> {
+    let is_valid = (1..=253).contains(&name.len()) && !name.contains(|c: char| c == ':' || c.is_control());
+    is_valid
+        .then(|| name.to_owned())
+        .ok_or("an agent's name has 1 to 253 bytes, and no colon or control character")
+}
+
+/// Reads the address of an API server.
+pub fn https_url(text: &str) -> Result<String, &'static str> {
+    let is_valid = text.starts_with("https://") && text.parse::<http::Uri>().is_ok();
+    is_valid.then(|| text.to_owned()).ok_or("use a URL that starts with https://")
+}
+
+/// How often a cluster with this spec renews its Lease.
+pub fn lease_duration(spec: &Value) -> Duration {
+    let seconds = spec["leaseDurationSeconds"].as_u64().filter(|seconds| *seconds > 0);
+    Duration::from_secs(seconds.unwrap_or(DEFAULT_LEASE_SECONDS).min(u32::MAX.into()))
+}
+
+/// The user name of a cluster's ServiceAccount under the `token` driver.
+pub fn token_user(namespace: &str, cluster: &str) -> String {
+    format!("system:serviceaccount:{namespace}:{cluster}")
+}
+
+/// Who an agent is to the hub.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Identity {
+    /// Its cluster.
+    pub cluster: String,
+    /// Tells it from another that claims the same cluster. It is no secret.
+    pub agent: String,
+}
+
+impl Identity {
+    /// Reads a common name.
+    pub fn parse(common_name: &str) -> Option<Self> {
+        let (cluster, agent) = common_name.strip_prefix(PREFIX)?.split_once(':')?;
+        Some(Self { cluster: cluster.to_owned(), agent: agent_name(agent).ok()? })
+    }
+
+    /// Its common name, and so its user name under the `csr` driver.
+    pub fn common_name(&self) -> String {
+        format!("{PREFIX}{}:{}", self.cluster, self.agent)
+    }
+
+    /// Its organisations: its cluster's group, and the group of all agents.
+    pub fn groups(&self) -> [String; 2] {
+        [group(&self.cluster), group(ALL_CLUSTERS)]
+    }
+}
+
+/// The group of a cluster's agents.
+pub fn group(cluster: &str) -> String {
+    format!("{PREFIX}{cluster}")
+}

@@ -1,0 +1,123 @@
+//! One attempt to get a credential: a key, its request, and the wait for the answer.
+
+use std::time::Duration;
+
+use anyhow::{Result, ensure};
+use api::certificates::{APPROVED, DENIED, FAILED, SigningRequestStatus};
+use api::ocm::{CLUSTER_LABEL, Identity, USAGES};
+use common::{Collection, Key};
+use jiff::{SignedDuration, Timestamp};
+use k8s_openapi::ByteString;
+use k8s_openapi::api::certificates::v1::CertificateSigningRequest;
+use kube::Client;
+use pki::PrivateKey;
+use serde::Deserialize;
+use serde_json::json;
+use tokio::time::Instant;
+use tracing::info;
+
+use crate::driver::RegisterDriver;
+use crate::secret::Files;
+
+/// A signer that is running answers within seconds.
+const SIGNING_PATIENCE: SignedDuration = SignedDuration::from_mins(2);
+/// Requests are polled, so that bootstrap users need no right to list them.
+const POLL: (Duration, Duration) = (Duration::from_millis(10), Duration::from_secs(3));
+
+pub(crate) struct Application {
+    pub(crate) identity: Identity,
+    /// Says what it is for. Once that changes, it is of no use.
+    pub(crate) purpose: String,
+    key: PrivateKey,
+    /// The lifetime to ask for, or 0 for the signer's own.
+    seconds: i32,
+    begun: Instant,
+    /// When it was first seen to be approved.
+    approved: Option<Timestamp>,
+}
+
+pub(crate) enum Progress {
+    /// For approval, which is no fault.
+    Waiting(String),
+    /// For a signature that should have come long ago.
+    Stalled(String),
+    /// This key will get nothing.
+    Refused(String),
+    /// A credential that has been checked.
+    Granted(Files),
+}
+
+impl Application {
+    pub(crate) fn new(identity: Identity, purpose: String, key: PrivateKey, seconds: i32) -> Self {
+        Self { identity, purpose, key, seconds, begun: Instant::now(), approved: None }
+    }
+
+    /// An automatic approval is seen at once, and a person's costs few requests.
+    pub(crate) fn pause(&self) -> Duration {
+        (self.begun.elapsed() / 8).clamp(POLL.0, POLL.1)
+    }
+
+    /// Whether an automatic approval would have come by now.
+    pub(crate) fn is_overdue(&self) -> bool {
+        self.begun.elapsed() >= SIGNING_PATIENCE.unsigned_abs()
+    }
+
+    /// Advances one step, without waiting. The request's name follows from the key, so it is filed only once.
+    pub(crate) async fn process(
+        &mut self,
+        driver: &dyn RegisterDriver,
+        hub: &Client,
+        now: Timestamp,
+    ) -> Result<Progress> {
+        let digest = pki::sha256(self.key.public().der());
+        let name = Key::global(&format!("{}-{}", self.identity.cluster, pki::hex(&digest[..5])));
+        let requests = Collection::of::<CertificateSigningRequest>(hub);
+        let request = match requests.read(&name).await? {
+            Some(request) => request,
+            None => {
+                let created = requests.create(&name, &self.request(driver, &name)?).await?;
+                info!(request = %name, "asked the hub for a credential");
+                (self.begun, self.approved) = (Instant::now(), None);
+                created
+            }
+        };
+        let conditions = SigningRequestStatus::deserialize(&request.status).unwrap_or_default().conditions;
+        if let Some(verdict) = conditions.iter().find(|it| it.is(DENIED) || it.is(FAILED)) {
+            let (kind, reason, message) = (&verdict.type_, &verdict.reason, &verdict.message);
+            return Ok(Progress::Refused(format!(
+                "the hub marked request {name} {kind} ({reason}: {message})"
+            )));
+        }
+        let check = |files: Files| {
+            let end = driver.credential(&files, &self.identity)?.not_after;
+            ensure!(end > now, "it ended at {end}, and this cluster's clock says {now:.0}");
+            Ok(files)
+        };
+        Ok(match driver.collect(&request, &self.key).and_then(|files| files.map(check).transpose()) {
+            Ok(Some(files)) => Progress::Granted(files),
+            Err(error) => Progress::Refused(format!("the answer to request {name} is unusable: {error:#}")),
+            Ok(None) if !conditions.iter().any(|it| it.is(APPROVED)) => Progress::Waiting(format!(
+                "waiting for approval; on the hub, run: kubectl certificate approve {name}"
+            )),
+            Ok(None) if now.duration_since(*self.approved.get_or_insert(now)) < SIGNING_PATIENCE => {
+                Progress::Waiting(format!("request {name} is approved; waiting for the answer"))
+            }
+            Ok(None) => {
+                Progress::Stalled(format!("request {name} is approved, but {}", driver.explain_silence()))
+            }
+        })
+    }
+
+    fn request(&self, driver: &dyn RegisterDriver, name: &Key) -> Result<serde_json::Value> {
+        let pem = self.key.client_request_pem(&self.identity.common_name(), &self.identity.groups())?;
+        Ok(json!({
+            "metadata": { "name": name.name(), "labels": { CLUSTER_LABEL: self.identity.cluster } },
+            "spec": {
+                "signerName": driver.signer(),
+                "usages": USAGES,
+                "expirationSeconds": Some(self.seconds).filter(|seconds| *seconds > 0),
+                "request": ByteString(pem.into_bytes()),
+            },
+        }))
+    }
+}

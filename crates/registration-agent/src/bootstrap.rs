@@ -1,0 +1,156 @@
+//! A bootstrap kubeconfig, and what the agent does with its weak credential besides asking for a better one.
+
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, Result, anyhow, ensure};
+use api::ocm::{HUB_ACCEPTED, ManagedCluster};
+use common::conditions::Shared;
+use common::preflight::{self, Right};
+use common::process::{build_client, load_kubeconfig};
+use common::{Any, Collection, Key, Object};
+use k8s_openapi::api::certificates::v1::CertificateSigningRequest;
+use kube::Client;
+use kube::config::Kubeconfig;
+use serde_json::Value;
+use tracing::{info, warn};
+
+use crate::kubeconfig::Hub;
+
+pub(crate) struct Bootstrap {
+    pub(crate) file: PathBuf,
+    pub(crate) hub: Hub,
+    kubeconfig: Kubeconfig,
+    /// Made when it is first needed, which with a valid Secret is never.
+    client: Option<Client>,
+    /// What was last said to be wrong with the file.
+    complaint: String,
+}
+
+impl Bootstrap {
+    pub(crate) fn load(file: &Path) -> Result<Self> {
+        let load = || {
+            let file = std::path::absolute(file)?;
+            // A parser's message can quote the file, which holds a credential.
+            let kubeconfig = Kubeconfig::read_from(&file).map_err(|_| match std::fs::read(&file) {
+                Ok(_) => anyhow!("it is not a kubeconfig in YAML or JSON"),
+                Err(error) => error.into(),
+            })?;
+            anyhow::Ok(Self {
+                hub: Hub::of(&kubeconfig)?,
+                file,
+                kubeconfig,
+                client: None,
+                complaint: String::new(),
+            })
+        };
+        load().with_context(|| format!("--bootstrap-kubeconfig {}", file.display()))
+    }
+
+    /// Takes up a changed file. One that has become unreadable changes nothing.
+    pub(crate) fn reload(&mut self) {
+        let text = |it: &Self| serde_json::to_string(&it.kubeconfig).ok();
+        match Self::load(&self.file) {
+            Ok(new) if new.hub == self.hub && text(&new) == text(self) => self.complaint.clear(),
+            Ok(new) => {
+                info!(file = %self.file.display(), "the bootstrap kubeconfig has changed");
+                *self = new;
+            }
+            Err(error) if self.complaint != format!("{error:#}") => {
+                self.complaint = format!("{error:#}");
+                warn!("keeping the last good version of {}", self.complaint);
+            }
+            Err(_) => {}
+        }
+    }
+
+    pub(crate) async fn client(&mut self) -> Result<Client> {
+        if let Some(client) = &self.client {
+            return Ok(client.clone());
+        }
+        let config = load_kubeconfig(Ok(self.kubeconfig.clone()))
+            .await
+            .with_context(|| self.file.display().to_string())?;
+        Ok(self.client.insert(build_client(crate::PROGRAM, config, |_, _| {})?).clone())
+    }
+
+    /// Drops its connections, and has the files that it names read again.
+    pub(crate) fn disconnect(&mut self) {
+        self.client = None;
+    }
+
+    /// Checks that the hub answers, grants what joining needs, and has not denied `cluster`.
+    pub(crate) async fn check(&mut self, cluster: &str) -> Result<()> {
+        let client = self.client().await?;
+        let rights = [
+            Right::to::<CertificateSigningRequest>(&["create", "get"]),
+            Right::to::<ManagedCluster>(&["create", "get"]),
+        ];
+        preflight::rights(&client, &rights).await?;
+        let known = Collection::of::<ManagedCluster>(&client).read(&Key::global(cluster)).await?;
+        ensure!(!known.as_ref().is_some_and(is_denied), "it has denied this cluster");
+        Ok(())
+    }
+
+    /// Creates the ManagedCluster, unless there is one.
+    pub(crate) async fn announce(&mut self, cluster: &str, manifest: &Value) -> Result<()> {
+        let (clusters, key) = (Collection::of::<ManagedCluster>(&self.client().await?), Key::global(cluster));
+        if clusters.read(&key).await?.is_none() {
+            clusters
+                .create(&key, manifest)
+                .await
+                .map(drop)
+                .or_else(|it| if it.is_conflict() { Ok(()) } else { Err(it) })?;
+        }
+        Ok(())
+    }
+}
+
+/// The condition is also False while the hub fails to grant what it should, which is no denial.
+pub(crate) fn is_denied(cluster: &Object<Any>) -> bool {
+    cluster.spec["hubAcceptsClient"] != true
+        && Shared::of(&cluster.status).status(HUB_ACCEPTED) == Some("False")
+}
+
+#[cfg(test)]
+mod tests {
+    use std::fs;
+
+    use super::*;
+    use crate::kubeconfig::tests::root;
+
+    const YAML: &str = "current-context: c\ncontexts: [{name: c, context: {cluster: hub, user: u}}]\n\
+        users: [{name: u, user: {token: hunter2}}]\n\
+        clusters:\n- name: hub\n  cluster:\n    server: https://hub.test/path\n    certificate-authority: pki/ca.crt\n";
+
+    #[test]
+    fn a_file_is_read_however_it_was_saved_and_a_broken_one_changes_nothing() {
+        let folder = tempfile::tempdir().unwrap();
+        let file = folder.path().join("kubeconfig");
+        fs::create_dir(folder.path().join("pki")).unwrap();
+        fs::write(folder.path().join("pki/ca.crt"), root()).unwrap();
+        let load = |content: &[u8]| fs::write(&file, content).map(|()| Bootstrap::load(&file)).unwrap();
+        let mut first = load(YAML.as_bytes()).unwrap();
+        let hub = first.hub.clone();
+        let utf16 = [0xfeff].into_iter().chain(YAML.encode_utf16()).flat_map(u16::to_le_bytes).collect();
+        let json = serde_saphyr::from_str::<Value>(YAML).unwrap().to_string();
+        for content in [
+            YAML.replace('\n', "\r\n").into_bytes(),
+            format!("\u{feff}---\n{YAML}").into(),
+            json.into(),
+            utf16,
+        ] {
+            assert!(load(&content).unwrap().hub == hub);
+        }
+        for (content, cause) in [
+            (String::new(), "no current-context"),
+            (YAML.replace("context: c", "context: d"), "lacks its current-context"),
+            (YAML.replace("name: hub", "name: other"), "lacks the cluster"),
+            (YAML.replace("hunter2}", "hunter2"), "not a kubeconfig"),
+        ] {
+            let error = format!("{:#}", load(content.as_bytes()).err().unwrap());
+            assert!(error.contains(cause) && !error.contains("hunter2"), "{error}");
+            first.reload();
+            assert!(first.hub == hub);
+        }
+    }
+}

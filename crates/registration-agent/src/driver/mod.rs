@@ -1,0 +1,79 @@
+//! The two kinds of credential. Both are asked for with a CertificateSigningRequest.
+
+mod csr;
+mod token;
+
+use anyhow::Result;
+use api::ocm::Identity;
+use common::{Any, Object};
+use jiff::Timestamp;
+use pki::PrivateKey;
+use serde_json::{Value, json};
+
+pub(crate) use self::csr::CsrDriver;
+pub(crate) use self::token::TokenDriver;
+use crate::kubeconfig::DEFAULT_AUTH;
+use crate::secret::Files;
+
+/// What differs between the kinds. [`Application::process`](crate::application::Application::process) does the rest.
+pub(crate) trait RegisterDriver: Send + Sync {
+    /// The signer that its requests name.
+    fn signer(&self) -> &'static str;
+
+    /// The credential in `files`, or why that is not one of `identity`'s. It may have expired.
+    fn credential(&self, files: &Files, identity: &Identity) -> Result<Credential>;
+
+    /// The credential's files, once `request` has been answered.
+    fn collect(&self, request: &Object<Any>, key: &PrivateKey) -> Result<Option<Files>>;
+
+    /// Why an approved request may have no answer, and the remedy.
+    fn explain_silence(&self) -> &'static str;
+
+    /// A kubeconfig's user that finds the credential in the Secret's other files.
+    fn user(&self) -> Value;
+
+    /// `template` with that user.
+    fn build_kubeconfig(&self, template: Value) -> Value {
+        with_user(template, &self.user())
+    }
+}
+
+pub(crate) fn with_user(mut template: Value, user: &Value) -> Value {
+    template["users"] = json!([{ "name": DEFAULT_AUTH, "user": user }]);
+    template
+}
+
+/// It has no `Debug`.
+#[derive(Clone, PartialEq)]
+pub(crate) struct Credential {
+    pub(crate) not_before: Timestamp,
+    pub(crate) not_after: Timestamp,
+    /// A kubeconfig's user that holds it inline.
+    pub(crate) user: Value,
+}
+
+impl Credential {
+    /// When 20 to 25% of its life is left. Signers backdate, so a short life can be mostly over on arrival: then
+    /// halfway from its receipt, if that is known.
+    pub(crate) fn renewal_time(&self, received: Option<Timestamp>) -> Timestamp {
+        let life = self.not_after.duration_since(self.not_before);
+        let left = life / 5 + pki::jitter(self.user.to_string().as_bytes(), life / 20);
+        let left = received.map_or(left, |received| left.min(self.not_after.duration_since(received) / 2));
+        self.not_after.checked_sub(left).unwrap_or(self.not_before)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn renewal_is_due_with_a_fifth_to_a_quarter_left_but_not_at_once() {
+        let at = |second| Timestamp::from_second(second).unwrap();
+        for seed in 0..100 {
+            let credential = Credential { not_before: at(0), not_after: at(1000), user: json!(seed) };
+            assert!((at(750)..=at(800)).contains(&credential.renewal_time(Some(at(300)))));
+            assert_eq!(credential.renewal_time(Some(at(900))), at(950));
+        }
+    }
+}

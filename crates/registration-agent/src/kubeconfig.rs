@@ -1,0 +1,185 @@
+//! The hub that a kubeconfig leads to, and the kubeconfig that the agent writes for it.
+
+use std::fs;
+
+use anyhow::{Context, Result, bail, ensure};
+use kube::config::Kubeconfig;
+use openssl::base64::{decode_block, encode_block};
+use pki::Certificate;
+use serde_json::{Value, json};
+
+const DEFAULT_CONTEXT: &str = "default-context";
+pub(crate) const DEFAULT_AUTH: &str = "default-auth";
+
+/// The cluster of a kubeconfig's current context. It has no `Debug`, as its proxy may hold a password.
+#[derive(Clone, PartialEq)]
+pub(crate) struct Hub {
+    name: String,
+    pub(crate) server: String,
+    proxy: Option<String>,
+    /// PEM, as it was given.
+    ca: Vec<u8>,
+    /// Where that was read from, unless it was inline.
+    ca_file: Option<String>,
+    tls_server_name: Option<String>,
+    /// The four fields that say which hub it is, each in one spelling.
+    fingerprint: String,
+}
+
+impl Hub {
+    pub(crate) fn of(kubeconfig: &Kubeconfig) -> Result<Self> {
+        let given = |text: &Option<String>| text.clone().filter(|text| !text.is_empty());
+        let current = given(&kubeconfig.current_context).context("it has no current-context")?;
+        let context =
+            kubeconfig.contexts.iter().find(|it| it.name == current).and_then(|it| it.context.as_ref());
+        let name = &context.with_context(|| format!("it lacks its current-context {current:?}"))?.cluster;
+        let cluster =
+            kubeconfig.clusters.iter().find(|it| it.name == *name).and_then(|it| it.cluster.as_ref());
+        let cluster =
+            cluster.with_context(|| format!("it lacks the cluster {name:?} of its current-context"))?;
+
+        let server = given(&cluster.server).context("its cluster has no server")?;
+        let address = url(&server).filter(|url| url.starts_with("https://"));
+        let address = address.context("its server must be a URL that starts with https://")?;
+        let proxy = given(&cluster.proxy_url);
+        let way = proxy.as_deref().map(proxy_url).transpose()?;
+        ensure!(
+            cluster.insecure_skip_tls_verify != Some(true),
+            "it has insecure-skip-tls-verify, with which anyone could pose as the hub; give the hub's CA instead"
+        );
+        let (ca, ca_file) =
+            match (given(&cluster.certificate_authority_data), given(&cluster.certificate_authority)) {
+                (Some(data), _) => {
+                    let data: String = data.split_whitespace().collect();
+                    (decode_block(&data).ok().context("its certificate-authority-data is not base64")?, None)
+                }
+                (None, Some(file)) => (
+                    fs::read(&file).with_context(|| format!("its certificate-authority {file}"))?,
+                    Some(file),
+                ),
+                (None, None) => (Vec::new(), None),
+            };
+        let roots =
+            if ca.is_empty() { Vec::new() } else { Certificate::all_from_pem(&ca).context("its CA")? };
+        let mut roots: Vec<String> = roots.iter().map(Certificate::to_pem).collect();
+        roots.sort_unstable();
+        roots.dedup();
+        let fingerprint = pki::hex(&pki::sha256(json!([address, way, roots, name]).to_string().as_bytes()));
+        let tls_server_name = given(&cluster.tls_server_name);
+        Ok(Self { name: name.clone(), server, proxy, ca, ca_file, tls_server_name, fingerprint })
+    }
+
+    /// Equal where the server, the proxy, the CA and the cluster's name are. Any other difference is the same hub.
+    pub(crate) fn fingerprint(&self) -> &str {
+        &self.fingerprint
+    }
+
+    /// A kubeconfig for this hub that has no user yet.
+    pub(crate) fn base_kubeconfig(&self) -> Value {
+        let data = (self.ca_file.is_none() && !self.ca.is_empty()).then(|| encode_block(&self.ca));
+        let fields = [
+            ("server", Some(self.server.clone())),
+            ("certificate-authority", self.ca_file.clone()),
+            ("certificate-authority-data", data),
+            ("proxy-url", self.proxy.clone()),
+            ("tls-server-name", self.tls_server_name.clone()),
+        ];
+        let cluster: Value = fields.into_iter().filter_map(|(field, value)| Some((field, value?))).collect();
+        let context = json!({ "cluster": self.name, "user": DEFAULT_AUTH, "namespace": "configuration" });
+        json!({
+            "apiVersion": "v1",
+            "kind": "Config",
+            "clusters": [{ "name": self.name, "cluster": cluster }],
+            "contexts": [{ "name": DEFAULT_CONTEXT, "context": context }],
+            "current-context": DEFAULT_CONTEXT,
+        })
+    }
+}
+
+/// A URL in one spelling: the host in lower case, with its port, and without a final slash.
+fn url(text: &str) -> Option<String> {
+    let url: http::Uri = text.parse().ok()?;
+    let (scheme, authority) = (url.scheme_str()?, url.authority()?);
+    let login = authority.as_str().rsplit_once('@').map_or("", |(login, _)| login);
+    let port = url.port_u16().unwrap_or(if scheme == "https" { 443 } else { 80 });
+    Some(format!(
+        "{scheme}://{login}@{}:{port}{}",
+        authority.host().to_ascii_lowercase(),
+        url.path().trim_end_matches('/')
+    ))
+}
+
+/// No error repeats it.
+fn proxy_url(text: &str) -> Result<String> {
+    let url = url(text).context("its proxy-url is not a URL")?;
+    match url.split_once("://") {
+        Some(("socks5", rest)) if !rest.starts_with('@') => {
+            bail!("its proxy-url is socks5 with a user, which is not supported; use an http or https proxy")
+        }
+        Some(("http" | "https" | "socks5", _)) => Ok(url),
+        _ => bail!("its proxy-url must start with http://, https:// or socks5://"),
+    }
+}
+
+#[cfg(test)]
+pub(crate) mod tests {
+    use pki::{KeyKind, PrivateKey, Template};
+
+    use super::*;
+
+    pub(crate) fn root() -> String {
+        Template::default().self_sign(&PrivateKey::generate(KeyKind::P256).unwrap()).unwrap().to_pem()
+    }
+
+    pub(crate) fn hub(name: &str, cluster: &Value) -> Result<Hub> {
+        let mut fields = json!({ "server": "https://hub.test" });
+        fields.as_object_mut().unwrap().extend(cluster.as_object().unwrap().clone());
+        Hub::of(&serde_json::from_value(json!({
+            "clusters": [{ "name": "decoy", "cluster": { "server": "https://decoy.test" } }, { "name": name, "cluster": fields }],
+            "contexts": [{ "name": "decoy", "context": { "cluster": "decoy" } }, { "name": "c", "context": { "cluster": name } }],
+            "current-context": "c",
+        }))?)
+    }
+
+    #[test]
+    fn four_fields_say_which_hub_it_is_however_they_are_spelt() {
+        let (ca, file) = (root(), tempfile::NamedTempFile::new().unwrap());
+        fs::write(&file, ca.replace('\n', "\r\n")).unwrap();
+        let with = |field: &str, value: &str| json!({ "certificate-authority-data": encode_block(ca.as_bytes()), field: value });
+        let first = hub("hub", &with("server", "https://hub.test")).unwrap();
+        for (name, cluster, is_same) in [
+            ("hub", with("server", "https://HUB.test:443/"), true),
+            ("hub", with("tls-server-name", "other"), true),
+            ("hub", with("proxy-url", ""), true),
+            ("hub", json!({ "certificate-authority": file.path() }), true),
+            ("rebuilt", with("server", "https://hub.test"), false),
+            ("hub", with("server", "https://hub.test/k8s/clusters/a"), false),
+            ("hub", with("proxy-url", "http://me:secret@proxy.test"), false),
+            ("hub", with("certificate-authority-data", &encode_block(root().as_bytes())), false),
+        ] {
+            let other = hub(name, &cluster).unwrap();
+            assert_eq!(other.fingerprint() == first.fingerprint(), is_same, "{cluster}");
+            assert!(
+                Hub::of(&serde_json::from_value(other.base_kubeconfig()).unwrap()).unwrap() == other,
+                "{cluster}"
+            );
+        }
+    }
+
+    #[test]
+    fn a_refusal_gives_the_cause_and_no_password() {
+        for (field, value, cause) in [
+            ("server", json!("http://hub.test"), "https://"),
+            ("server", json!("hub.test:6443"), "https://"),
+            ("insecure-skip-tls-verify", json!(true), "pose as the hub"),
+            ("certificate-authority-data", json!("%"), "not base64"),
+            ("certificate-authority-data", json!("aGk="), "its CA"),
+            ("certificate-authority", json!("/absent"), "/absent"),
+            ("proxy-url", json!("ftp://me:secret@proxy.test"), "must start with"),
+            ("proxy-url", json!("socks5://me:secret@proxy.test"), "not supported"),
+        ] {
+            let error = format!("{:#}", hub("hub", &json!({ field: value })).err().unwrap());
+            assert!(error.contains(cause) && !error.contains("secret"), "{error}");
+        }
+    }
+}

@@ -1,0 +1,113 @@
+//! The way to the hub with the agent's own credential, and how well it works.
+
+use std::sync::{Arc, Mutex};
+use std::time::Duration;
+
+use anyhow::Result;
+use common::process::{build_client, load_kubeconfig};
+use common::{Clock, lock};
+use http::{HeaderMap, StatusCode, header};
+use jiff::{SignedDuration, Timestamp};
+use kube::Client;
+use tokio::time::Instant;
+
+use crate::driver::{Credential, with_user};
+use crate::kubeconfig::Hub;
+
+/// A hub that is restarting can refuse a good credential for a moment.
+const REJECTION_PATIENCE: Duration = Duration::from_secs(30);
+/// The `Date` header has whole seconds, and is older than its arrival.
+const CLOCK_TOLERANCE: SignedDuration = SignedDuration::from_secs(2);
+
+pub(crate) struct Link {
+    pub(crate) hub: Hub,
+    pub(crate) credential: Credential,
+    clock: Clock,
+    client: Mutex<Option<Client>>,
+    health: Arc<Mutex<Health>>,
+}
+
+struct Health {
+    /// Since when every reply has been 401.
+    rejected: Option<Instant>,
+    /// How far the hub's clock is ahead of ours.
+    offset: SignedDuration,
+    /// The last heartbeat, or else when the link was made.
+    heard: Instant,
+    /// The time between heartbeats, at the last one.
+    period: Duration,
+    is_denied: bool,
+}
+
+impl Link {
+    pub(crate) fn new(hub: Hub, credential: Credential, clock: Clock, offset: SignedDuration) -> Arc<Self> {
+        let health = Health {
+            rejected: None,
+            offset,
+            period: Duration::ZERO,
+            heard: Instant::now(),
+            is_denied: false,
+        };
+        Arc::new(Self { hub, credential, clock, client: Mutex::default(), health: Arc::new(health.into()) })
+    }
+
+    pub(crate) async fn client(&self) -> Result<Client> {
+        if let Some(client) = lock(&self.client).clone() {
+            return Ok(client);
+        }
+        let kubeconfig =
+            serde_json::from_value(with_user(self.hub.base_kubeconfig(), &self.credential.user))?;
+        let (health, clock) = (self.health.clone(), self.clock.clone());
+        let observe = move |status, headers: &HeaderMap| lock(&health).observe(status, headers, clock.now());
+        let client = build_client(crate::PROGRAM, load_kubeconfig(Ok(kubeconfig)).await?, observe)?;
+        Ok(lock(&self.client).insert(client).clone())
+    }
+
+    /// The next client has connections of its own. One that has gone silent never says so.
+    pub(crate) fn disconnect(&self) {
+        lock(&self.client).take();
+    }
+
+    /// How far the hub's clock is ahead of ours.
+    pub(crate) fn offset(&self) -> SignedDuration {
+        lock(&self.health).offset
+    }
+
+    /// The time by the hub's clock.
+    pub(crate) fn now(&self) -> Timestamp {
+        let now = self.clock.now();
+        now.checked_add(self.offset()).unwrap_or(now)
+    }
+
+    pub(crate) fn note_heartbeat(&self, period: Duration) {
+        let mut health = lock(&self.health);
+        (health.heard, health.period) = (Instant::now(), period);
+    }
+
+    pub(crate) fn note_denial(&self, is_denied: bool) {
+        lock(&self.health).is_denied = is_denied;
+    }
+
+    /// Whether the hub no longer knows the credential.
+    pub(crate) fn is_rejected(&self) -> bool {
+        lock(&self.health).rejected.is_some_and(|since| since.elapsed() >= REJECTION_PATIENCE)
+    }
+
+    /// Whether another hub would be better.
+    pub(crate) fn is_lost(&self, patience: Duration) -> bool {
+        let health = lock(&self.health);
+        health.is_denied || health.heard.elapsed() >= patience.max(health.period * 2)
+    }
+}
+
+impl Health {
+    fn observe(&mut self, status: StatusCode, headers: &HeaderMap, now: Timestamp) {
+        self.rejected =
+            (status == StatusCode::UNAUTHORIZED).then(|| self.rejected.unwrap_or_else(Instant::now));
+        let parser = jiff::fmt::rfc2822::DateTimeParser::new();
+        if let Some(date) = headers.get(header::DATE).and_then(|date| parser.parse_timestamp(date).ok()) {
+            self.offset =
+                Some(date.duration_since(now)).filter(|it| it.abs() > CLOCK_TOLERANCE).unwrap_or_default();
+        }
+    }
+}

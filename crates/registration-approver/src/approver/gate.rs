@@ -1,0 +1,171 @@
+//! Approves the requests of every enabled driver, and keeps each cluster's holder.
+
+use std::sync::{Arc, Mutex};
+use std::time::Duration;
+
+use anyhow::Result;
+use api::certificates::APPROVED;
+use api::ocm::CLUSTER_LABEL;
+use common::conditions::{Shared, api_time};
+use common::events::{Recorder, Subject};
+use common::metadata::label;
+use common::workqueue::{Next, Worker};
+use common::{Any, Key, Object, Selection, lock};
+use futures::FutureExt;
+use futures::future::BoxFuture;
+use k8s_openapi::api::authorization::v1::SubjectAccessReview;
+use k8s_openapi::api::certificates::v1::CertificateSigningRequest;
+use k8s_openapi::api::core::v1::Namespace;
+use serde_json::json;
+use tracing::{info, warn};
+
+use super::Approver;
+use super::request::{AUTOMATIC, Request, Requester, State};
+use super::rules::{self, Errand, Objection};
+use crate::cluster::{AUTO_ACCEPTED, Cluster, HOLDER};
+use crate::flags::Driver;
+use crate::hub::Hub;
+use crate::rights::REGISTER_GROUP;
+
+/// No watch of ours shows every change that could grant the right to renew.
+const REVIEW_PERIOD: Duration = Duration::from_secs(5);
+const NOT_AUTHORIZED: &str = "NotAuthorized";
+
+pub(crate) struct Gate {
+    desk: Desk,
+    worker: Mutex<Option<Worker>>,
+}
+
+#[derive(Clone)]
+struct Desk {
+    hub: Arc<Hub>,
+    events: Recorder,
+}
+
+impl Gate {
+    pub(crate) fn new(hub: Arc<Hub>, events: Recorder, worker: Worker) -> Self {
+        Self { desk: Desk { hub, events }, worker: Mutex::new(Some(worker)) }
+    }
+}
+
+impl Approver for Gate {
+    fn run(&self, workers: usize) -> BoxFuture<'_, ()> {
+        let Some(worker) = lock(&self.worker).take() else { return async {}.boxed() };
+        self.desk.hub.drive(worker, workers, |key| self.desk.clone().pass(key)).boxed()
+    }
+}
+
+impl Desk {
+    /// One cluster's requests are taken in turn, so that two agents cannot both become its holder.
+    async fn pass(self, key: Key) -> Result<Next> {
+        let (hub, mut next) = (&self.hub, Next::OnChange);
+        let (requests, mut cluster) = (hub.requests_of(&key), hub.clusters.get(&key));
+        if let Some(seen) = &cluster
+            && let Some(agent) = rules::chosen_by_hand(&hub.flags, seen, &requests)
+            && seen.holder.as_deref() != Some(agent)
+        {
+            let patch = json!({ "metadata": { "annotations": { HOLDER: agent } } });
+            cluster = Some(hub.update_cluster(&key, seen, None, patch).await?);
+        }
+        for request in &requests {
+            let State::Undecided(conditions) = &request.state else { continue };
+            match self.decide(request, cluster.as_deref()).await? {
+                Ok((errand, agent)) => {
+                    if let (Errand::Bootstrap, Some(seen)) = (errand, &cluster) {
+                        cluster = Some(self.admit(&key, seen, agent).await?);
+                    }
+                    self.approve(request, conditions.clone(), errand).await?;
+                }
+                Err(objection) => {
+                    if objection.0 == NOT_AUTHORIZED {
+                        next = Next::After(REVIEW_PERIOD);
+                    }
+                    self.leave(request, objection);
+                }
+            }
+        }
+        Ok(next)
+    }
+
+    async fn decide<'a>(
+        &self,
+        request: &'a Request,
+        cluster: Option<&Cluster>,
+    ) -> Result<Result<(Errand, &'a str), Objection>> {
+        let applicant = match &request.form {
+            Ok(applicant) => applicant,
+            Err(why) => return Ok(Err(("Malformed", format!("it is not well-formed: {why}")))),
+        };
+        let (flags, agent) = (&self.hub.flags, &applicant.identity.agent);
+        let errand = rules::errand(flags, request, applicant);
+        if let Err(objection) = rules::judge(flags, errand, &request.requester.username, agent, cluster) {
+            return Ok(Err(objection));
+        }
+        if errand == Errand::Renewal && !self.may_renew(request).await? {
+            return Ok(Err((NOT_AUTHORIZED, "its requester has no right to renew".to_owned())));
+        }
+        Ok(Ok((errand, agent)))
+    }
+
+    async fn may_renew(&self, request: &Request) -> Result<bool> {
+        let Requester { username, uid, groups, extra } = &request.requester;
+        let account = self.hub.accounts.get(&self.hub.account_of(&request.cluster));
+        if request.driver == Driver::Token && account.as_deref() != Some(uid) {
+            return Ok(false);
+        }
+        let right = json!({
+            "group": REGISTER_GROUP, "resource": "managedclusters", "subresource": "clientcertificates", "verb": "renew",
+        });
+        let spec = json!({ "user": username, "uid": uid, "groups": groups, "extra": extra, "resourceAttributes": right });
+        let review =
+            self.hub.api::<SubjectAccessReview>().create(&request.key, &json!({ "spec": spec })).await?;
+        Ok(review.status["allowed"] == true)
+    }
+
+    /// Comes before the approval, so that a crash between the two leaves a request that is taken up again.
+    async fn admit(&self, key: &Key, cluster: &Arc<Cluster>, agent: &str) -> Result<Arc<Cluster>> {
+        let mut patch = json!({ "metadata": { "annotations": { HOLDER: agent } } });
+        if rules::is_undecided(cluster) && self.is_namespace_free(key).await? {
+            patch["metadata"]["annotations"][AUTO_ACCEPTED] = json!(api_time(self.hub.clock.now()));
+            patch["spec"] = json!({ "hubAcceptsClient": true });
+        } else if cluster.holder.as_deref() == Some(agent) {
+            return Ok(cluster.clone());
+        }
+        self.hub.update_cluster(key, cluster, None, patch).await
+    }
+
+    /// Acceptance gives rights in the namespace of the cluster's name, which the bootstrap user chose.
+    async fn is_namespace_free(&self, key: &Key) -> Result<bool> {
+        let is_own = |it: Object<Any>| label(&it.metadata, CLUSTER_LABEL) == Some(key.name());
+        let found = self.hub.api::<Namespace>().list(&Selection::only(key), is_own).await?;
+        if found.contains(&false) {
+            warn!(cluster = %key, "not accepted automatically: the namespace of its name is in other use");
+        }
+        Ok(!found.contains(&false))
+    }
+
+    async fn approve(&self, request: &Request, mut conditions: Shared, errand: Errand) -> Result<()> {
+        let reason = if errand == Errand::Renewal { "Renewal" } else { "Bootstrap" };
+        conditions.set(
+            APPROVED,
+            "True",
+            AUTOMATIC,
+            &format!("{reason} approved by {}", crate::PROGRAM),
+            self.hub.clock.now(),
+        );
+        self.hub
+            .update_request(request, Some("approval"), json!({ "status": { "conditions": conditions.0 } }))
+            .await?;
+        info!(request = %request.key, requester = request.requester.username, reason, "approved");
+        self.hub.metrics.count_request("approved", reason);
+        Ok(())
+    }
+
+    fn leave(&self, request: &Request, (reason, why): Objection) {
+        if std::mem::replace(&mut *lock(&request.told), why.clone()) != why {
+            self.hub.metrics.count_request("left", reason);
+            let subject = Subject::new::<CertificateSigningRequest>(&request.key, &request.uid);
+            self.events.warning(subject, "NotApproved", format!("Not approved automatically: {why}"));
+        }
+    }
+}

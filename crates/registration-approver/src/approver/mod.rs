@@ -1,0 +1,93 @@
+//! Decides who an agent is. What it may then do is the [lifecycle](crate::lifecycle)'s business.
+
+mod form;
+mod gate;
+mod request;
+mod rules;
+mod token;
+
+use anyhow::{Result, ensure};
+use common::Key;
+use futures::FutureExt;
+use futures::future::{BoxFuture, join_all};
+use serde_json::Value;
+
+pub(crate) use self::gate::Gate;
+pub(crate) use self::request::Request;
+pub(crate) use self::token::TokenIssuer;
+
+/// The hub's half of a way to register.
+pub(crate) trait Approver: Send + Sync {
+    /// Works on up to `workers` clusters at once, until it is dropped.
+    fn run(&self, workers: usize) -> BoxFuture<'_, ()>;
+
+    /// Removes what it made for a cluster that was denied or deleted. It is called any number of times.
+    fn cleanup<'a>(&'a self, _cluster: &'a Key) -> BoxFuture<'a, Result<()>> {
+        async { Ok(()) }.boxed()
+    }
+
+    /// Whom the cluster's bindings must name besides its groups.
+    fn subjects(&self, _cluster: &Key) -> Vec<Value> {
+        Vec::new()
+    }
+}
+
+/// Stands for a driver that is off.
+pub(crate) struct Noop;
+
+impl Approver for Noop {
+    fn run(&self, _: usize) -> BoxFuture<'_, ()> {
+        std::future::pending().boxed()
+    }
+}
+
+/// Several as one.
+pub(crate) struct Aggregated(pub(crate) Vec<Box<dyn Approver>>);
+
+impl Approver for Aggregated {
+    fn run(&self, workers: usize) -> BoxFuture<'_, ()> {
+        join_all(self.0.iter().map(|member| member.run(workers))).map(drop).boxed()
+    }
+
+    /// One member's failure does not keep the others from theirs.
+    fn cleanup<'a>(&'a self, cluster: &'a Key) -> BoxFuture<'a, Result<()>> {
+        let all = async {
+            let outcomes = join_all(self.0.iter().map(|member| member.cleanup(cluster))).await;
+            let errors: Vec<_> =
+                outcomes.into_iter().filter_map(|it| Some(format!("{:#}", it.err()?))).collect();
+            ensure!(errors.is_empty(), "{}", errors.join("; "));
+            Ok(())
+        };
+        all.boxed()
+    }
+
+    fn subjects(&self, cluster: &Key) -> Vec<Value> {
+        self.0.iter().flat_map(|member| member.subjects(cluster)).collect()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    struct Failing(&'static str);
+
+    impl Approver for Failing {
+        fn run(&self, _: usize) -> BoxFuture<'_, ()> {
+            async {}.boxed()
+        }
+
+        fn cleanup<'a>(&'a self, cluster: &'a Key) -> BoxFuture<'a, Result<()>> {
+            async move { anyhow::bail!("{} fails for {cluster}", self.0) }.boxed()
+        }
+    }
+
+    #[tokio::test]
+    async fn an_aggregate_cleans_up_every_member_and_runs_while_any_does() {
+        let all = Aggregated(vec![Box::new(Failing("a")), Box::new(Noop), Box::new(Failing("b"))]);
+        let error = all.cleanup(&Key::global("c1")).await.unwrap_err();
+        assert_eq!(error.to_string(), "a fails for c1; b fails for c1");
+        assert!(all.run(1).now_or_never().is_none());
+        assert!(Aggregated(vec![Box::new(Noop)]).cleanup(&Key::global("c1")).await.is_ok());
+    }
+}

@@ -1,0 +1,149 @@
+//! Which well-formed requests are approved without a person.
+
+use api::ocm::{JOINED, token_user};
+use jiff::Timestamp;
+
+use super::form::Applicant;
+use super::request::{Request, State};
+use crate::cluster::Cluster;
+use crate::flags::{Driver, Flags, Rejoin};
+
+/// Why a request is left to a person: a word for the metric, and a sentence for the event.
+pub(super) type Objection = (&'static str, String);
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum Errand {
+    /// By someone who is not yet the agent.
+    Bootstrap,
+    /// By the agent, with its current credential.
+    Renewal,
+}
+
+pub(super) fn errand(flags: &Flags, request: &Request, applicant: &Applicant) -> Errand {
+    let own = match request.driver {
+        Driver::Csr => applicant.identity.common_name(),
+        Driver::Token => token_user(&flags.token_namespace, &applicant.identity.cluster),
+    };
+    if request.requester.username == own { Errand::Renewal } else { Errand::Bootstrap }
+}
+
+/// A renewal must also pass an access review.
+pub(super) fn judge(
+    flags: &Flags,
+    errand: Errand,
+    user: &str,
+    agent: &str,
+    cluster: Option<&Cluster>,
+) -> Result<(), Objection> {
+    let object = |reason, message: &str| Err((reason, message.to_owned()));
+    let is_listed = !user.is_empty() && flags.auto_approved_csr_users.iter().any(|it| it == user);
+    if errand == Errand::Bootstrap && !is_listed {
+        return object("UnlistedUser", &format!("{user:?} is not in --auto-approved-csr-users"));
+    }
+    let Some(cluster) = cluster else { return object("NoCluster", "its ManagedCluster does not exist") };
+    let heeds_holder = flags.rejoin != Rejoin::Any;
+    match (errand, &cluster.holder) {
+        _ if cluster.is_deleted => object("Deleted", "its cluster is being deleted"),
+        _ if cluster.is_denied() => object("NotAccepted", "its cluster has been denied"),
+        (Errand::Renewal, _) if !cluster.is_accepted => object("NotAccepted", "its cluster is not accepted"),
+        (_, Some(holder)) if holder != agent && heeds_holder => object(
+            "OtherAgent",
+            &format!("agent {holder:?} holds its cluster's name, and it is from agent {agent:?}"),
+        ),
+        (Errand::Renewal, _) => Ok(()),
+        _ if flags.rejoin == Rejoin::Manual && cluster.conditions.status(JOINED) == Some("True") => {
+            object("Joined", "its cluster has already joined, and --rejoin is manual")
+        }
+        (_, None) if heeds_holder && cluster.availability() != "Unknown" => {
+            object("OtherAgent", "another agent is reporting for its cluster")
+        }
+        _ => Ok(()),
+    }
+}
+
+/// Whether an automatic approval of a bootstrap also accepts the cluster, its namespace permitting. An agent can
+/// erase the conditions that show a denial, but not the holder.
+pub(super) fn is_undecided(cluster: &Cluster) -> bool {
+    !cluster.is_accepted && !cluster.is_denied() && cluster.holder.is_none()
+}
+
+/// The agent of the cluster's latest approved bootstrap, if a person approved that.
+pub(super) fn chosen_by_hand<'a>(
+    flags: &Flags,
+    cluster: &Cluster,
+    requests: &'a [Request],
+) -> Option<&'a str> {
+    let bootstraps = requests.iter().filter_map(|request| approved_bootstrap(flags, request));
+    let latest =
+        bootstraps.filter(|(at, ..)| *at >= cluster.created).max_by_key(|(at, by_hand, _)| (*at, *by_hand));
+    latest.and_then(|(_, by_hand, agent)| by_hand.then_some(agent))
+}
+
+/// When a well-formed bootstrap was approved, whether by a person, and for which agent.
+pub(super) fn approved_bootstrap<'a>(
+    flags: &Flags,
+    request: &'a Request,
+) -> Option<(Timestamp, bool, &'a str)> {
+    let (&State::Approved { at, by_hand }, Ok(applicant)) = (&request.state, &request.form) else {
+        return None;
+    };
+    (errand(flags, request, applicant) == Errand::Bootstrap).then_some((
+        at,
+        by_hand,
+        &applicant.identity.agent,
+    ))
+}
+
+#[cfg(test)]
+mod tests {
+    use api::ocm::{AVAILABLE, HUB_ACCEPTED};
+    use clap::Parser;
+
+    use super::Errand::{Bootstrap, Renewal};
+    use super::*;
+
+    #[test]
+    fn a_cluster_that_has_had_an_agent_is_not_accepted_automatically_even_without_its_conditions() {
+        assert!(is_undecided(&Cluster::default()));
+        assert!(!is_undecided(&Cluster { holder: Some("a".into()), ..Cluster::default() }));
+        assert!(!is_undecided(&Cluster { was_auto_accepted: true, ..Cluster::default() }));
+    }
+
+    #[test]
+    fn each_rule_objects_in_its_own_word() {
+        let cluster = |is_accepted, holder: Option<&str>, conditions: &[&str]| {
+            let mut cluster =
+                Cluster { is_accepted, holder: holder.map(str::to_owned), ..Cluster::default() };
+            conditions
+                .iter()
+                .for_each(|kind| cluster.conditions.set(kind, "True", "R", "", Timestamp::UNIX_EPOCH));
+            Some(cluster)
+        };
+        let joined = |holder| cluster(true, holder, &[HUB_ACCEPTED, JOINED, AVAILABLE]);
+        let deleted = joined(None).map(|it| Cluster { is_deleted: true, ..it });
+        let cases = [
+            ("manual", Bootstrap, "listed", cluster(false, None, &[]), ""),
+            ("manual", Bootstrap, "other", cluster(false, None, &[]), "UnlistedUser"),
+            ("manual", Bootstrap, "listed", None, "NoCluster"),
+            ("manual", Bootstrap, "listed", cluster(true, Some("b"), &[]), "OtherAgent"),
+            ("manual", Bootstrap, "listed", joined(Some("a")), "Joined"),
+            ("same-agent", Bootstrap, "listed", joined(Some("a")), ""),
+            ("same-agent", Bootstrap, "listed", joined(Some("b")), "OtherAgent"),
+            ("same-agent", Bootstrap, "listed", joined(None), "OtherAgent"),
+            ("same-agent", Bootstrap, "listed", cluster(true, None, &[JOINED]), ""),
+            ("any", Bootstrap, "listed", joined(Some("b")), ""),
+            ("any", Bootstrap, "listed", cluster(false, None, &[HUB_ACCEPTED]), "NotAccepted"),
+            ("any", Bootstrap, "listed", deleted.clone(), "Deleted"),
+            ("manual", Renewal, "self", joined(Some("a")), ""),
+            ("manual", Renewal, "self", joined(None), ""),
+            ("manual", Renewal, "self", joined(Some("b")), "OtherAgent"),
+            ("manual", Renewal, "self", cluster(false, None, &[]), "NotAccepted"),
+            ("manual", Renewal, "self", deleted, "Deleted"),
+        ];
+        for (at, (rejoin, errand, user, cluster, expected)) in cases.into_iter().enumerate() {
+            let flags = Flags::parse_from(["x", "--auto-approved-csr-users=listed", "--rejoin", rejoin]);
+            let word = judge(&flags, errand, user, "a", cluster.as_ref()).err().map(|(word, _)| word);
+            assert_eq!(word.unwrap_or_default(), expected, "row {at}");
+        }
+    }
+}

@@ -1,0 +1,76 @@
+//! The `bootstrap-kubeconfig` command.
+
+use std::path::PathBuf;
+
+use anyhow::{Context, Result, ensure};
+use api::ocm::https_url;
+use common::process::{self, build_client, find_cluster, object_name};
+use common::{Collection, Key};
+use k8s_openapi::ByteString;
+use k8s_openapi::api::core::v1::ServiceAccount;
+use serde_json::json;
+
+#[derive(Clone, Debug, clap::Args)]
+pub(crate) struct Options {
+    /// The hub's address as the joining cluster sees it [default: the kubeconfig's; required in a pod]
+    #[arg(long, value_name = "URL", value_parser = https_url)]
+    server: Option<String>,
+
+    /// How long the kubeconfig works, at least 10m
+    #[arg(long, value_name = "DURATION", default_value = "1h", value_parser = seconds)]
+    duration: i64,
+
+    /// The account whose token it holds
+    #[arg(long, value_name = "NAME", default_value = "registration-bootstrap", value_parser = object_name)]
+    service_account: String,
+
+    /// That account's namespace [default: the pod's, else open-cluster-management-hub]
+    #[arg(long, value_name = "NAME", value_parser = object_name)]
+    namespace: Option<String>,
+
+    /// The hub's kubeconfig [default: $KUBECONFIG, else the pod's own account]
+    #[arg(long, value_name = "FILE")]
+    kubeconfig: Option<PathBuf>,
+}
+
+fn seconds(text: &str) -> Result<i64, String> {
+    let seconds = api::duration::parse(text).map_err(|error| error.to_string())?.as_secs();
+    (seconds >= 600)
+        .then_some(seconds)
+        .ok_or_else(|| "Kubernetes issues no token for less than 10m".to_owned())
+}
+
+pub(crate) async fn print(options: &Options, flags: &process::Flags) -> Result<()> {
+    let file = options.kubeconfig.as_deref().or(flags.kubeconfig.as_deref());
+    let hub = find_cluster(file).await?;
+    let is_in_pod = file.is_none() && std::env::var_os("KUBECONFIG").is_none_or(|paths| paths.is_empty());
+    ensure!(
+        options.server.is_some() || !is_in_pod,
+        "give --server: a pod knows only an address of the hub that other clusters cannot reach"
+    );
+    let mut cluster = json!({});
+    if let (None, Some(name)) = (&options.server, &hub.tls_server_name) {
+        cluster["tls-server-name"] = json!(name);
+    }
+    let own = hub.cluster_url.to_string();
+    cluster["server"] = json!(options.server.as_deref().unwrap_or(own.trim_end_matches('/')));
+    if let Some(roots) = process::roots_pem(&hub)? {
+        cluster["certificate-authority-data"] = json!(ByteString(roots));
+    }
+
+    let namespace = options.namespace.as_deref().or(flags.namespace.as_deref()).unwrap_or_default();
+    let accounts = Collection::of::<ServiceAccount>(&build_client(crate::PROGRAM, hub, |_, _| {})?);
+    let request = json!({ "spec": { "expirationSeconds": options.duration } });
+    let reply =
+        accounts.create_part(&Key::new(namespace, &options.service_account), "token", &request).await?;
+    let token = reply.status["token"].as_str().context("the hub's reply has no token")?;
+    // A cluster's name in the file is part of what tells an agent that its hub has changed, so it is fixed.
+    process::print_yaml(&[json!({
+        "apiVersion": "v1",
+        "kind": "Config",
+        "clusters": [{ "name": "hub", "cluster": cluster }],
+        "users": [{ "name": "bootstrap", "user": { "token": token } }],
+        "contexts": [{ "name": "bootstrap", "context": { "cluster": "hub", "user": "bootstrap" } }],
+        "current-context": "bootstrap",
+    })])
+}

@@ -1,0 +1,181 @@
+//! The hub's objects that several controllers read. Every queue is keyed by a cluster's name.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use anyhow::Result;
+use api::ocm::{CLUSTER_LABEL, ManagedCluster};
+use common::process::Process;
+use common::workqueue::{Next, Queue, Worker};
+use common::{Any, ApiError, Cache, Clock, Collection, Index, Key, Object, Selection};
+use futures::FutureExt;
+use k8s_openapi::api::certificates::v1::CertificateSigningRequest;
+use k8s_openapi::api::core::v1::ServiceAccount;
+use kube::Client;
+use serde_json::{Value, json};
+use tokio_util::sync::CancellationToken;
+
+use crate::approver::Request;
+use crate::cluster::Cluster;
+use crate::flags::{Driver, Flags};
+use crate::metrics::Metrics;
+
+/// The watch normally brings the write that won much sooner.
+const CONFLICT_PAUSE: Duration = Duration::from_secs(1);
+/// Above this, a cluster that the hub could not serve for a while would wait too long.
+const LONGEST_BACKOFF: Duration = Duration::from_secs(30);
+
+pub(crate) struct Hub {
+    pub(crate) flags: Flags,
+    pub(crate) client: Client,
+    pub(crate) clock: Clock,
+    pub(crate) metrics: Metrics,
+    pub(crate) clusters: Cache<Cluster>,
+    /// `None` for other signers' requests.
+    pub(crate) requests: Cache<Option<Request>>,
+    /// The UIDs of the token driver's accounts.
+    pub(crate) accounts: Cache<String>,
+    requests_by_cluster: Arc<Index>,
+    shutdown: CancellationToken,
+}
+
+impl Hub {
+    /// `queues` are those for clusters, requests and tokens.
+    pub(crate) fn new(flags: &Flags, process: &Process, metrics: &Metrics, queues: [Queue; 3]) -> Self {
+        let [for_clusters, for_requests, for_tokens] = queues.clone();
+        let (index, counts) = (Arc::new(Index::default()), metrics.clone());
+        let requests_by_cluster = index.clone();
+        let clusters = Cache::new(move |key, old: Option<&Cluster>, new| {
+            old.inspect(|it| counts.count_clusters(it.availability(), -1));
+            new.inspect(|it| counts.count_clusters(it.availability(), 1));
+            queues.iter().for_each(|queue| queue.wake(key.clone()));
+        });
+        let requests = Cache::new(move |key, old: Option<&Option<Request>>, new| {
+            let [old, new] = [old, new].map(|it| it.and_then(Option::as_ref).map(|it| it.cluster.clone()));
+            index.update(key, old.as_slice(), new.as_slice());
+            if let Some(cluster) = new {
+                for_requests.wake(cluster.clone());
+                for_tokens.wake(cluster);
+            }
+        });
+        Self {
+            flags: flags.clone(),
+            client: process.client.clone(),
+            clock: process.clock.clone(),
+            metrics: metrics.clone(),
+            clusters,
+            requests,
+            accounts: Cache::new(move |key, _, _| for_clusters.wake(Key::global(key.name()))),
+            requests_by_cluster,
+            shutdown: process.shutdown.clone(),
+        }
+    }
+
+    pub(crate) fn api<K: kube::Resource<DynamicType = ()>>(&self) -> Collection {
+        Collection::of::<K>(&self.client)
+    }
+
+    pub(crate) async fn follow(&self) {
+        let all = Selection::default();
+        let ours = Selection {
+            labels: format!("{CLUSTER_LABEL},!open-cluster-management.io/addon-name"),
+            ..all.clone()
+        };
+        let (clusters, requests) = (self.api::<ManagedCluster>(), self.api::<CertificateSigningRequest>());
+        let accounts = async {
+            if self.flags.has(Driver::Token) {
+                let ours = Selection { namespace: self.flags.token_namespace.clone(), ..ours.clone() };
+                let uid = |it: Object<Any>| it.metadata.uid.unwrap_or_default();
+                self.accounts.follow_in(&self.api::<ServiceAccount>(), &ours, uid).await;
+            }
+        };
+        tokio::join!(
+            self.clusters.follow_in(&clusters, &all, Cluster::of),
+            self.requests
+                .follow_in(&requests, &ours, |it| Request::of(it, &self.flags.enabled_registration_drivers)),
+            accounts
+        );
+    }
+
+    pub(crate) async fn synced(&self) -> Result<(), String> {
+        tokio::try_join!(self.clusters.synced(), self.requests.synced())?;
+        if self.flags.has(Driver::Token) { self.accounts.synced().await } else { Ok(()) }
+    }
+
+    /// Works off a queue. Losing a race for an object is routine, and no failure.
+    pub(crate) async fn drive<F>(&self, worker: Worker, workers: usize, pass: impl Fn(Key) -> F)
+    where
+        F: Future<Output = Result<Next>> + Send + 'static,
+    {
+        let settle = |outcome: Result<Next>| match outcome {
+            Err(error) if error.downcast_ref().is_some_and(ApiError::is_conflict) => {
+                Ok(Next::After(CONFLICT_PAUSE))
+            }
+            outcome => outcome.map_err(|error| format!("{error:#}")),
+        };
+        let worker = worker.with_backoff(Duration::from_millis(100), LONGEST_BACKOFF);
+        worker.run(workers, &self.shutdown, |key| pass(key).map(settle)).await;
+    }
+
+    /// A cluster's requests, oldest first.
+    pub(crate) fn requests_of(&self, cluster: &Key) -> Vec<Request> {
+        let keys = self.requests_by_cluster.get(cluster);
+        let mut requests: Vec<_> = keys.iter().filter_map(|key| (*self.requests.get(key)?).clone()).collect();
+        requests.sort_by_key(|request| request.created);
+        requests
+    }
+
+    pub(crate) fn account_of(&self, cluster: &Key) -> Key {
+        Key::new(&self.flags.token_namespace, cluster.name())
+    }
+
+    /// Patches a cluster, or a `part` of it, unless it has changed since it was `seen`.
+    pub(crate) async fn update_cluster(
+        &self,
+        key: &Key,
+        seen: &Cluster,
+        part: Option<&str>,
+        patch: Value,
+    ) -> Result<Arc<Cluster>> {
+        let ticket = self.clusters.ticket();
+        let written = update(&self.api::<ManagedCluster>(), key, &seen.version, part, patch).await?;
+        let cluster = Arc::new(Cluster::of(written.clone()));
+        self.clusters.write_through(ticket, written, |_| cluster.clone());
+        Ok(cluster)
+    }
+
+    /// The same for a request.
+    pub(crate) async fn update_request(
+        &self,
+        seen: &Request,
+        part: Option<&str>,
+        patch: Value,
+    ) -> Result<()> {
+        let ticket = self.requests.ticket();
+        let written =
+            update(&self.api::<CertificateSigningRequest>(), &seen.key, &seen.version, part, patch).await?;
+        self.requests
+            .write_through(ticket, written, |it| Request::of(it, &self.flags.enabled_registration_drivers));
+        Ok(())
+    }
+}
+
+impl Drop for Hub {
+    fn drop(&mut self) {
+        self.metrics.forget_clusters();
+    }
+}
+
+async fn update(
+    api: &Collection,
+    key: &Key,
+    version: &str,
+    part: Option<&str>,
+    mut patch: Value,
+) -> Result<Object<Any>, ApiError> {
+    patch["metadata"]["resourceVersion"] = json!(version);
+    match part {
+        Some(part) => api.update_part(key, part, &patch).await,
+        None => api.update(key, &patch).await,
+    }
+}

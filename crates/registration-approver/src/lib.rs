@@ -1,0 +1,45 @@
+//! The hub's side of Open Cluster Management's registration protocol.
+//!
+//! The [`approver`]s decide who an agent is. [`lifecycle`] gives an accepted cluster its access, tracks its
+//! heartbeats, and takes all that away again. Both work from the caches of the [`hub`].
+//!
+//! What must stay true:
+//!
+//! - Only a request that is exactly well-formed is approved, and none is ever denied.
+//! - A cluster is accepted automatically at most once, and never after a person has decided.
+//! - A denial takes effect before anything else is tried.
+//! - At rest there are no writes.
+
+mod approver;
+mod bootstrap;
+mod cluster;
+mod flags;
+mod hub;
+mod lifecycle;
+mod metrics;
+mod program;
+mod rights;
+
+use std::process::ExitCode;
+
+use api::ocm::ManagedCluster;
+use common::{Clock, process};
+use kube::CustomResourceExt;
+
+use crate::flags::{Command, Flags};
+
+const PROGRAM: &str = "registration-approver";
+const DEFAULT_NAMESPACE: &str = "open-cluster-management-hub";
+
+/// Runs the program with the process's command line, on `clock`.
+pub fn main(clock: Clock) -> ExitCode {
+    let mut flags: Flags = process::parse();
+    flags.process.namespace.get_or_insert_with(|| DEFAULT_NAMESPACE.to_owned());
+    process::run(&flags.process, async {
+        match &flags.command {
+            Some(Command::Crds) => process::print_yaml(&[ManagedCluster::crd()]),
+            Some(Command::BootstrapKubeconfig(options)) => bootstrap::print(options, &flags.process).await,
+            None => program::run(&flags, clock).await,
+        }
+    })
+}

@@ -1,0 +1,106 @@
+//! When each cluster was last heard from, by the hub's own monotonic clock.
+
+use std::collections::HashMap;
+use std::sync::{Arc, Mutex};
+use std::time::Duration;
+
+use anyhow::Result;
+use api::ocm::{CLUSTER_LABEL, LEASE};
+use common::workqueue::Queue;
+use common::{Any, Cache, Clock, Collection, Key, Object, Selection, lock};
+use jiff::Timestamp;
+use k8s_openapi::api::coordination::v1::Lease;
+use k8s_openapi::apimachinery::pkg::apis::meta::v1::MicroTime;
+use kube::Client;
+use serde_json::json;
+use tokio::time::Instant;
+
+pub(super) struct Heartbeats {
+    api: Collection,
+    /// Each Lease's `renewTime`.
+    leases: Cache<Option<Timestamp>>,
+    beats: Arc<Mutex<HashMap<Key, Beat>>>,
+    clock: Clock,
+}
+
+#[derive(Clone, Copy)]
+pub(super) struct Beat {
+    /// When the Lease was first seen, or last seen to be renewed.
+    pub(super) seen: Instant,
+    /// How far off the last renewal's time was when it arrived.
+    pub(super) skew: Option<Duration>,
+}
+
+impl Heartbeats {
+    pub(super) fn new(client: &Client, clock: Clock, queue: Queue) -> Self {
+        let beats = Arc::new(Mutex::new(HashMap::new()));
+        let (noted, now) = (beats.clone(), clock.clone());
+        let leases = Cache::new(move |key, old, new: Option<&Option<Timestamp>>| {
+            let cluster = Key::global(key.namespace());
+            if let Some(renewed) = new.filter(|_| old != new) {
+                let skew = old.and(*renewed).map(|time| now.now().duration_since(time).unsigned_abs());
+                lock(&noted).insert(cluster.clone(), Beat { seen: Instant::now(), skew });
+            }
+            queue.wake(cluster);
+        });
+        Self { api: Collection::of::<Lease>(client), leases, beats, clock }
+    }
+
+    pub(super) async fn follow(&self) {
+        self.leases.follow_in(&self.api, &Selection::only(&Key::global(LEASE)), renewal).await;
+    }
+
+    pub(super) async fn synced(&self) -> Result<(), String> {
+        self.leases.synced().await
+    }
+
+    /// A cluster without a Lease counts from the first time that this is asked.
+    pub(super) fn last(&self, cluster: &Key) -> Beat {
+        *lock(&self.beats).entry(cluster.clone()).or_insert(Beat { seen: Instant::now(), skew: None })
+    }
+
+    /// Asks the API server, so that a watch that lags or has gone silent makes no cluster Unknown.
+    pub(super) async fn is_silent(&self, cluster: &Key) -> Result<bool> {
+        let key = lease_of(cluster);
+        let (cached, ticket) = (self.leases.get(&key), self.leases.ticket());
+        let Some(live) = self.api.read(&key).await? else { return Ok(true) };
+        let is_silent = cached.is_some_and(|cached| *cached == renewal(live.clone()));
+        if !is_silent {
+            self.leases.write_through(ticket, live, renewal);
+            // Its age is not known, so it says nothing of the agent's clock.
+            lock(&self.beats).insert(cluster.clone(), Beat { seen: Instant::now(), skew: None });
+        }
+        Ok(is_silent)
+    }
+
+    pub(super) async fn ensure(&self, cluster: &Key) -> Result<()> {
+        let (key, ticket) = (lease_of(cluster), self.leases.ticket());
+        if self.leases.get(&key).is_none() {
+            let metadata = json!({ "name": LEASE, "labels": { CLUSTER_LABEL: cluster.name() } });
+            let spec = json!({ "holderIdentity": LEASE, "renewTime": MicroTime(self.clock.now()) });
+            let created = self.api.create(&key, &json!({ "metadata": metadata, "spec": spec })).await?;
+            self.leases.write_through(ticket, created, renewal);
+        }
+        Ok(())
+    }
+
+    pub(super) async fn remove(&self, cluster: &Key) -> Result<()> {
+        if self.leases.get(&lease_of(cluster)).is_some() {
+            self.api.delete(&lease_of(cluster)).await?;
+        }
+        self.forget(cluster);
+        Ok(())
+    }
+
+    pub(super) fn forget(&self, cluster: &Key) {
+        lock(&self.beats).remove(cluster);
+    }
+}
+
+fn lease_of(cluster: &Key) -> Key {
+    Key::new(cluster.name(), LEASE)
+}
+
+fn renewal(lease: Object<Any>) -> Option<Timestamp> {
+    lease.spec["renewTime"].as_str()?.parse().ok()
+}

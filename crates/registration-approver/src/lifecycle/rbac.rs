@@ -1,0 +1,122 @@
+//! Writes and removes roles and bindings, and only when they are not as they should be.
+
+use std::hash::{BuildHasher, RandomState};
+
+use anyhow::Result;
+use api::ocm::CLUSTER_LABEL;
+use common::metadata::label;
+use common::workqueue::Queue;
+use common::{Any, Cache, Collection, Object, Selection};
+use futures::future::{join_all, try_join_all};
+use k8s_openapi::api::rbac::v1::{ClusterRole, ClusterRoleBinding, RoleBinding};
+use kube::Client;
+use serde_json::{Value, json};
+
+use super::access::{Part, WORK_FINALIZER, owner};
+
+pub(super) struct Rbac {
+    /// In the order of [`Kind`](super::access::Kind).
+    kinds: [(Collection, Cache<Found>); 3],
+    hasher: RandomState,
+}
+
+struct Found {
+    digest: u64,
+    version: Option<String>,
+    is_deleted: bool,
+    finalizers: Vec<String>,
+}
+
+impl Rbac {
+    pub(super) fn new(client: &Client, queue: &Queue) -> Self {
+        let kinds = [
+            Collection::of::<ClusterRole>(client),
+            Collection::of::<ClusterRoleBinding>(client),
+            Collection::of::<RoleBinding>(client),
+        ];
+        let kinds = kinds.map(|api| {
+            let queue = queue.clone();
+            (api, Cache::new(move |key, _, _| owner(key).into_iter().for_each(|owner| queue.wake(owner))))
+        });
+        Self { kinds, hasher: RandomState::new() }
+    }
+
+    pub(super) async fn follow(&self) {
+        let ours = Selection { labels: CLUSTER_LABEL.to_owned(), ..Selection::default() };
+        join_all(self.kinds.iter().map(|(api, cache)| cache.follow_in(api, &ours, |it| self.summarise(it))))
+            .await;
+    }
+
+    pub(super) async fn synced(&self) -> Result<(), String> {
+        try_join_all(self.kinds.iter().map(|(_, cache)| cache.synced())).await.map(drop)
+    }
+
+    fn summarise(&self, Object { metadata, rules, subjects, role_ref, .. }: Object<Any>) -> Found {
+        let is_held = metadata.finalizers.iter().flatten().any(|it| it == WORK_FINALIZER);
+        Found {
+            digest: self.digest([&rules, &subjects, &role_ref], label(&metadata, CLUSTER_LABEL), is_held),
+            is_deleted: metadata.deletion_timestamp.is_some(),
+            version: metadata.resource_version,
+            finalizers: metadata.finalizers.unwrap_or_default(),
+        }
+    }
+
+    fn digest(&self, content: [&Value; 3], cluster: Option<&str>, is_held: bool) -> u64 {
+        self.hasher.hash_one((content, cluster, is_held))
+    }
+
+    pub(super) fn exists(&self, part: &Part) -> bool {
+        self.kinds[part.kind as usize].1.get(&part.key).is_some()
+    }
+
+    pub(super) async fn ensure(&self, part: &Part) -> Result<()> {
+        let ((api, cache), Part { key, body, .. }) = (&self.kinds[part.kind as usize], part);
+        let (cluster, is_held) =
+            (body["metadata"]["labels"][CLUSTER_LABEL].as_str(), body["metadata"]["finalizers"].is_array());
+        match cache.get(key) {
+            // It is made again when the watch shows it gone.
+            Some(found) if found.is_deleted => return self.remove(part).await,
+            Some(found)
+                if found.digest
+                    == self.digest(
+                        [&body["rules"], &body["subjects"], &body["roleRef"]],
+                        cluster,
+                        is_held,
+                    ) =>
+            {
+                return Ok(());
+            }
+            _ => {}
+        }
+        let ticket = cache.ticket();
+        match api.apply(key, crate::PROGRAM, body.clone()).await {
+            Ok(written) => cache.write_through(ticket, written, |it| self.summarise(it)),
+            // The role of a binding cannot be changed.
+            Err(error) if error.code() == Some(422) && error.to_string().contains("roleRef") => {
+                api.delete(key).await?;
+                return Err(error.into());
+            }
+            Err(error) => return Err(error.into()),
+        }
+        Ok(())
+    }
+
+    /// A binding that is terminating still grants, so our finalizer goes too.
+    pub(super) async fn remove(&self, part: &Part) -> Result<()> {
+        let (api, cache) = &self.kinds[part.kind as usize];
+        let Some(found) = cache.get(&part.key) else { return Ok(()) };
+        let others: Vec<_> = found.finalizers.iter().filter(|it| *it != WORK_FINALIZER).collect();
+        if !found.finalizers.is_empty() {
+            // With no subjects it grants nothing, for as long as someone else's finalizer may keep it.
+            let patch = json!({ "metadata": { "resourceVersion": found.version, "finalizers": others }, "subjects": null });
+            match api.update(&part.key, &patch).await {
+                Err(error) if !error.is_not_found() => return Err(error.into()),
+                _ => {}
+            }
+        }
+        if !found.is_deleted {
+            api.delete(&part.key).await?;
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,134 @@
+//! Takes a deleted cluster's things away, in an order that lets its work agent wind up.
+
+use std::time::Duration;
+
+use anyhow::Result;
+use api::ocm::ManagedCluster;
+use common::metadata::annotation;
+use common::workqueue::Next;
+use common::{Any, ApiError, Collection, Key, Object, Selection};
+use serde_json::json;
+use tracing::info;
+
+use super::Lifecycle;
+use super::access::Access;
+use super::marks::FINALIZERS;
+use crate::approver::Approver;
+use crate::cluster::Cluster;
+
+const DELETING: &str = "Deleting";
+const PRIORITY: &str = "open-cluster-management.io/cleanup-priority";
+pub(super) const WORKS: [&str; 3] = ["work.open-cluster-management.io", "v1", "manifestworks"];
+/// The kinds are not watched, since they may not be served.
+const POLL: Duration = Duration::from_secs(2);
+
+impl Lifecycle {
+    pub(super) async fn remove(&self, key: &Key, cluster: &Cluster) -> Result<Next> {
+        let (access, mut conditions) =
+            (Access::of(key.name(), false, Vec::new()), cluster.conditions.clone());
+        for part in [&access.binding, &access.role, &access.registration] {
+            self.rbac.remove(part).await?;
+        }
+        // A cluster that was denied has nothing to wind up with.
+        if !cluster.is_accepted {
+            self.rbac.remove(&access.work).await?;
+            self.approver.cleanup(key).await?;
+        }
+        let swept = self.sweep(key).await;
+        let (status, reason, message) = match &swept {
+            Ok(None) => ("True", "NoResource", "Nothing is left to delete".to_owned()),
+            Ok(Some(left)) => ("False", "ResourceRemaining", left.clone()),
+            Err(error) => ("False", "DeletingError", error.to_string()),
+        };
+        conditions.set(DELETING, status, reason, &message, self.hub.clock.now());
+        if conditions != cluster.conditions {
+            self.write_conditions(key, cluster, conditions).await?;
+            return Ok(Next::After(POLL));
+        }
+        if swept?.is_some() {
+            return Ok(Next::After(POLL));
+        }
+        self.rbac.remove(&access.work).await?;
+        self.approver.cleanup(key).await?;
+        self.heartbeats.remove(key).await?;
+        self.release(key, cluster).await
+    }
+
+    pub(super) async fn release(&self, key: &Key, cluster: &Cluster) -> Result<Next> {
+        let others: Vec<_> =
+            cluster.finalizers.iter().filter(|it| !FINALIZERS.contains(&it.as_str())).collect();
+        if others.len() < cluster.finalizers.len() {
+            let patch = json!({ "metadata": { "resourceVersion": cluster.version, "finalizers": others } });
+            match self.hub.api::<ManagedCluster>().update(key, &patch).await {
+                Ok(_) => info!(cluster = %key, "removed"),
+                Err(error) if error.is_not_found() => {}
+                Err(error) => return Err(error.into()),
+            }
+        }
+        Ok(Next::OnChange)
+    }
+
+    /// Removes what is left of a cluster that went without its finalizers.
+    pub(super) async fn remove_orphans(&self, key: &Key) -> Result<Next> {
+        self.heartbeats.forget(key);
+        let Access { role, binding, registration, work } = Access::of(key.name(), false, Vec::new());
+        let parts = [binding, role, registration, work];
+        let has_any =
+            parts.iter().any(|part| self.rbac.exists(part)) || !self.approver.subjects(key).is_empty();
+        if has_any && self.hub.api::<ManagedCluster>().read(key).await?.is_none() {
+            for part in &parts {
+                self.rbac.remove(part).await?;
+            }
+            self.approver.cleanup(key).await?;
+        }
+        Ok(Next::OnChange)
+    }
+
+    /// Deletes the next batch from the cluster's namespace, and says what it is waiting for.
+    async fn sweep(&self, key: &Key) -> Result<Option<String>, ApiError> {
+        // Anyone with a bootstrap credential can name a cluster after a namespace that is in other use.
+        if self.namespaces.get(key).is_none_or(|home| !home.has_own_label) {
+            return Ok(None);
+        }
+        let listed =
+            self.hub.flags.gc_resource_list.0.iter().map(|it| (it.each_ref().map(String::as_str), true));
+        let kinds: Vec<_> = listed.chain([(WORKS, false)]).collect();
+        for (kind @ [group, version, plural], is_ours_to_delete) in kinds {
+            let (api, found) = (
+                Collection::by_plural(&self.hub.client, group, version, plural),
+                self.list(key, kind).await?,
+            );
+            let Some((lowest, first, _)) = found.iter().min() else { continue };
+            for (priority, object, is_deleted) in &found {
+                if is_ours_to_delete && priority == lowest && !is_deleted {
+                    api.delete(object).await?;
+                }
+            }
+            return Ok(Some(format!("Waiting for {} {plural} to go, such as {first}", found.len())));
+        }
+        Ok(None)
+    }
+
+    /// Each object's priority and key, and whether it is being deleted. A kind that is not served has none.
+    pub(super) async fn list(
+        &self,
+        cluster: &Key,
+        [group, version, plural]: [&str; 3],
+    ) -> Result<Vec<(u8, Key, bool)>, ApiError> {
+        let namespace = Selection { namespace: cluster.name().to_owned(), ..Selection::default() };
+        let summarise = |it: Object<Any>| {
+            (priority(&it), Key::of(&it.metadata), it.metadata.deletion_timestamp.is_some())
+        };
+        match Collection::by_plural(&self.hub.client, group, version, plural)
+            .list(&namespace, summarise)
+            .await
+        {
+            Err(error) if error.is_not_found() => Ok(Vec::new()),
+            found => found,
+        }
+    }
+}
+
+fn priority(object: &Object<Any>) -> u8 {
+    annotation(&object.metadata, PRIORITY).and_then(|it| it.parse().ok()).filter(|it| *it <= 100).unwrap_or(0)
+}

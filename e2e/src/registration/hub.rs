@@ -1,0 +1,99 @@
+//! A control plane with registration-approver, its admission policy and two bootstrap accounts.
+
+use std::process::Command;
+
+use anyhow::{Context, Result, ensure};
+use kube::api::PostParams;
+use serde_json::{Value, json};
+
+use super::{Cluster, managed_clusters};
+use crate::{ControlPlane, Options, Program, binaries, eventually, manifests};
+
+const PROGRAM: &str = "registration-approver";
+pub(super) const ACCOUNT: &str = "registration-bootstrap";
+const UNLISTED_NAMESPACE: &str = "unlisted-bootstrap";
+pub(super) const SETUP: &str = include_str!("../../manifests/registration-hub.yaml");
+
+/// A hub that is ready for agents. It also serves ClusterClaims, so it can be another hub's managed cluster.
+pub struct Hub {
+    /// The approver, which has the administrator's rights.
+    pub approver: Program,
+    /// The hub's control plane.
+    pub plane: ControlPlane,
+    /// A bootstrap kubeconfig whose user is listed for automatic approval.
+    pub listed: Value,
+    /// One with the same rights, whose requests wait for a person.
+    pub unlisted: Value,
+}
+
+impl Hub {
+    /// The namespace of the approver and of the listed bootstrap account.
+    pub const NAMESPACE: &str = "open-cluster-management-hub";
+    /// The name of the admission policy.
+    pub const POLICY: &str = "kubetrust-managed-clusters";
+
+    /// Starts a control plane, and on it an approver with `args` added. Waits until both work.
+    pub async fn start(mut options: Options, args: &[&str]) -> Result<Self> {
+        for program in [PROGRAM, "registration-agent"] {
+            let mut command = binaries::command(binaries::built(program)?);
+            command.arg("crds");
+            options.crds = format!("{}\n---\n{}", binaries::output(command).await?, options.crds);
+        }
+        let plane = ControlPlane::start(options).await?;
+        plane.apply(SETUP).await?;
+        plane
+            .apply_path(binaries::repository().join("charts/registration-approver/files/policy.yaml"))
+            .await?;
+        let command = || {
+            let mut command = approver(&plane, Self::NAMESPACE)?;
+            let user = format!("system:serviceaccount:{}:{ACCOUNT}", Self::NAMESPACE);
+            command.args(["--disable-leader-election", "--auto-approved-csr-users", &user]).args(args);
+            Ok(command)
+        };
+        let approver = Program::spawn(&plane, PROGRAM, command).await?;
+        let listed = bootstrap_kubeconfig(&plane, Self::NAMESPACE).await?;
+        let unlisted = bootstrap_kubeconfig(&plane, UNLISTED_NAMESPACE).await?;
+        await_policy(&plane).await?;
+        approver.wait_until_ready().await?;
+        Ok(Self { approver, plane, listed, unlisted })
+    }
+
+    /// The cluster of this name, which need not exist yet.
+    pub fn cluster(&self, name: &str) -> Result<Cluster<'_>> {
+        Cluster::on(&self.plane, name)
+    }
+
+    /// Runs `bootstrap-kubeconfig` for another one like [`unlisted`](Self::unlisted).
+    pub async fn print_bootstrap_kubeconfig(&self) -> Result<Value> {
+        bootstrap_kubeconfig(&self.plane, UNLISTED_NAMESPACE).await
+    }
+}
+
+fn approver(plane: &ControlPlane, namespace: &str) -> Result<Command> {
+    let mut command = binaries::command(binaries::built(PROGRAM)?);
+    command.arg("--kubeconfig").arg(plane.kubeconfig()).args(["--namespace", namespace]);
+    Ok(command)
+}
+
+pub(super) async fn bootstrap_kubeconfig(plane: &ControlPlane, namespace: &str) -> Result<Value> {
+    let right =
+        json!({ "verb": "create", "group": "certificates.k8s.io", "resource": "certificatesigningrequests" });
+    plane.await_right(namespace, ACCOUNT, right).await?;
+    let mut command = approver(plane, namespace)?;
+    command.args(["bootstrap-kubeconfig", "--server", plane.url(), "--duration", "24h"]);
+    manifests::parse(&binaries::output(command).await?)?.pop().context("no kubeconfig was printed")
+}
+
+/// The API server takes a moment to enforce a new policy.
+async fn await_policy(plane: &ControlPlane) -> Result<()> {
+    let clusters = managed_clusters(&plane.client()?);
+    let reserved = Cluster::manifest("work", json!({ "hubAcceptsClient": false }))?;
+    let dry_run = PostParams { dry_run: true, ..PostParams::default() };
+    eventually("the admission policy is in force", || async {
+        let error =
+            clusters.create(&dry_run, &reserved).await.err().context("a reserved name is admitted")?;
+        ensure!(error.to_string().contains(Hub::POLICY), "{error}");
+        Ok(())
+    })
+    .await
+}

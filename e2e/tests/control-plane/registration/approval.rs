@@ -1,0 +1,120 @@
+//! Which requests are approved without a person, and which clusters are accepted.
+
+use anyhow::Result;
+use e2e::registration::{ACCEPTED, AVAILABLE, Agent};
+use kube::ResourceExt;
+use serde_json::json;
+
+use super::requests::{Request, approved, left_pending};
+use super::scene::{AUTO_ACCEPTED, HOLDER, Scene};
+
+#[tokio::test]
+async fn an_agent_cannot_renew_its_way_into_another_cluster_or_group() -> Result<()> {
+    let (prod, scene) = (Scene::new("prod").await?, Scene::new("prod-2").await?);
+    let _programs = (prod.join().await?, scene.join().await?);
+    let (client, agent) = (scene.as_agent().await?, scene.agent.files().await?["agent-name"].clone());
+    let own = || Request::new("prod-2", &agent);
+    let theirs = Request::new("prod", &prod.agent.files().await?["agent-name"]);
+
+    for request in [
+        Request { common_name: own().common_name, ..Request::new("prod", &agent) },
+        Request { groups: theirs.groups.clone(), ..own() },
+        Request { groups: [own().groups, vec!["operators".to_owned()]].concat(), ..own() },
+        Request::new("prod-2", "another"),
+        theirs,
+    ] {
+        left_pending(&scene.cluster, &request.file(&client).await?).await?;
+    }
+    approved(&scene.cluster, &own().file(&client).await?).await
+}
+
+#[tokio::test]
+async fn a_second_cluster_under_a_joined_name_stays_pending_and_leaves_the_first_alone() -> Result<()> {
+    for first in [Scene::new("twin").await?, Scene::brief("twin").await?] {
+        let _first = first.join().await?;
+        let available = first.cluster.condition(AVAILABLE, "True").await?;
+        let holder = first.agent.files().await?["agent-name"].clone();
+
+        let mut second = Scene::between(first.hub, first.other, "twin").await?;
+        second.agent.args.push("--agent-id=latecomer".to_owned());
+        let program = second.agent.spawn().await?;
+        program.wait_until_unready("kubectl certificate approve").await?;
+        let advice = program.readyz().await?.1;
+        left_pending(&second.cluster, advice.split_whitespace().last().unwrap()).await?;
+
+        first.cluster.heartbeats(1).await?;
+        assert_eq!(first.annotation(HOLDER).await?, Some(holder));
+        assert_eq!(first.cluster.condition(AVAILABLE, "True").await?, available);
+        assert!(second.agent.secrets.get_opt(Agent::SECRET).await?.is_none());
+    }
+    Ok(())
+}
+
+#[tokio::test]
+async fn a_request_that_comes_before_its_cluster_is_approved_once_that_exists() -> Result<()> {
+    let scene = Scene::new("early").await?;
+    let request = Request::new("early", "first").file(&scene.as_user(&scene.hub.listed).await?).await?;
+    left_pending(&scene.cluster, &request).await?;
+
+    scene.cluster.create(json!({ "hubAcceptsClient": false })).await?;
+    approved(&scene.cluster, &request).await?;
+    scene.cluster.condition(ACCEPTED, "True").await?;
+    assert_eq!(scene.annotation(HOLDER).await?.as_deref(), Some("first"));
+    scene.annotation(AUTO_ACCEPTED).await?.unwrap().parse::<jiff::Timestamp>()?;
+    Ok(())
+}
+
+#[tokio::test]
+async fn a_cluster_accepted_by_hand_and_then_denied_stays_denied_despite_automatic_approval() -> Result<()> {
+    let scene = Scene::new("overruled").await?;
+    scene.cluster.create(json!({ "hubAcceptsClient": true })).await?;
+    scene.cluster.condition(ACCEPTED, "True").await?;
+    let (listed, request) = (scene.as_user(&scene.hub.listed).await?, Request::new("overruled", "first"));
+    approved(&scene.cluster, &request.file(&listed).await?).await?;
+
+    scene.cluster.accept(false).await?;
+    assert_eq!(scene.cluster.condition(ACCEPTED, "False").await?["reason"], "HubClusterAdminDenied");
+    left_pending(&scene.cluster, &request.file(&listed).await?).await?;
+    let cluster = scene.cluster.get().await?;
+    assert_eq!(cluster.data["spec"]["hubAcceptsClient"], false);
+    assert!(!cluster.annotations().contains_key(AUTO_ACCEPTED));
+    Ok(())
+}
+
+#[tokio::test]
+async fn a_person_can_approve_first_and_accept_later() -> Result<()> {
+    let scene = Scene::new("approved-first").await?;
+    scene.agent.set_bootstrap(&scene.hub.unlisted)?;
+    let program = scene.agent.spawn().await?;
+    let request = scene.cluster.pending_request().await?;
+    program.wait_until_unready(&format!("kubectl certificate approve {request}")).await?;
+    left_pending(&scene.cluster, &request).await?;
+
+    scene.cluster.approve(&request).await?;
+    program.wait_until_unready("kubectl patch managedcluster approved-first").await?;
+    assert_eq!(scene.cluster.get().await?.data["spec"]["hubAcceptsClient"], false);
+
+    scene.cluster.accept(true).await?;
+    program.wait_until_ready().await?;
+    scene.cluster.condition(AVAILABLE, "True").await?;
+    assert_eq!(scene.annotation(AUTO_ACCEPTED).await?, None);
+    Ok(())
+}
+
+#[tokio::test]
+async fn a_person_can_accept_first_and_approve_later() -> Result<()> {
+    let scene = Scene::new("accepted-first").await?;
+    scene.agent.set_bootstrap(&scene.hub.unlisted)?;
+    let program = scene.agent.spawn().await?;
+    let request = scene.cluster.pending_request().await?;
+    scene.cluster.accept(true).await?;
+    scene.cluster.condition(ACCEPTED, "True").await?;
+    scene.taints(&["cluster.open-cluster-management.io/unreachable"]).await?;
+    left_pending(&scene.cluster, &request).await?;
+    assert!(scene.agent.secrets.get_opt(Agent::SECRET).await?.is_none());
+
+    scene.cluster.approve(&request).await?;
+    program.wait_until_ready().await?;
+    scene.cluster.condition(AVAILABLE, "True").await?;
+    scene.taints(&[]).await
+}

@@ -1,0 +1,87 @@
+//! What the admission policy keeps from users who may write a ManagedCluster.
+
+use anyhow::{Result, bail};
+use e2e::eventually;
+use e2e::registration::{Cluster, Hub, managed_clusters};
+use kube::Client;
+use kube::api::{DynamicObject, PostParams};
+use serde_json::{Value, json};
+
+use super::scene::{AUTO_ACCEPTED, HOLDER, Scene};
+
+/// Updates a ManagedCluster, and says whether the policy admitted that. Other failures are retried.
+async fn admits(client: &Client, name: &str, edit: impl Fn(&mut Value)) -> Result<bool> {
+    let clusters = managed_clusters(client);
+    eventually("the update gets a verdict", || async {
+        let mut cluster = serde_json::to_value(clusters.get(name).await?)?;
+        edit(&mut cluster);
+        let cluster: DynamicObject = serde_json::from_value(cluster)?;
+        verdict(clusters.replace(name, &PostParams::default(), &cluster).await)
+    })
+    .await
+}
+
+fn verdict(outcome: kube::Result<DynamicObject>) -> Result<bool> {
+    match outcome {
+        Ok(_) => Ok(true),
+        Err(error) if error.to_string().contains(Hub::POLICY) => Ok(false),
+        Err(error) => bail!("{error}"),
+    }
+}
+
+fn remove(object: &mut Value, field: &str) {
+    object.as_object_mut().unwrap().remove(field).unwrap();
+}
+
+#[tokio::test]
+async fn without_the_accept_right_a_user_can_neither_deny_a_cluster_nor_drop_the_field() -> Result<()> {
+    let scene = Scene::new("guarded").await?;
+    let _program = scene.join().await?;
+    let agent = scene.as_agent().await?;
+
+    assert!(!admits(&agent, "guarded", |it| it["spec"]["hubAcceptsClient"] = json!(false)).await?);
+    assert!(!admits(&agent, "guarded", |it| remove(&mut it["spec"], "hubAcceptsClient")).await?);
+    assert!(admits(&agent, "guarded", |it| it["metadata"]["labels"]["colour"] = json!("blue")).await?);
+    assert_eq!(scene.cluster.get().await?.data["spec"]["hubAcceptsClient"], true);
+    Ok(())
+}
+
+#[tokio::test]
+async fn an_agent_cannot_change_the_hubs_annotations_or_its_cluster_set() -> Result<()> {
+    let scene = Scene::new("fenced").await?;
+    let _program = scene.join().await?;
+    let agent = scene.as_agent().await?;
+
+    for key in [HOLDER, AUTO_ACCEPTED] {
+        assert!(!admits(&agent, "fenced", |it| it["metadata"]["annotations"][key] = json!("other")).await?);
+        assert!(!admits(&agent, "fenced", |it| remove(&mut it["metadata"]["annotations"], key)).await?);
+    }
+    let set = "cluster.open-cluster-management.io/clusterset";
+    let enter = |it: &mut Value| it["metadata"]["labels"][set] = json!("gold");
+    assert!(!admits(&agent, "fenced", enter).await?);
+    assert!(admits(&scene.cluster.client, "fenced", enter).await?);
+    assert!(!admits(&agent, "fenced", |it| remove(&mut it["metadata"]["labels"], set)).await?);
+    Ok(())
+}
+
+#[tokio::test]
+async fn a_bootstrap_user_creates_only_unaccepted_clusters_with_usable_names_and_urls() -> Result<()> {
+    let scene = Scene::new("candidate").await?;
+    let clusters = managed_clusters(&scene.as_user(&scene.hub.unlisted).await?);
+    let at =
+        |url: &str| json!({ "hubAcceptsClient": false, "managedClusterClientConfigs": [{ "url": url }] });
+    let mut cases = vec![
+        ("candidate", at("https://candidate.test"), true),
+        ("candidate", at("http://candidate.test"), false),
+        ("candidate", json!({ "hubAcceptsClient": true }), false),
+    ];
+    for name in ["work", "registration", "managed-clusters", "default", "kube-system", "with.dot"] {
+        cases.push((name, json!({ "hubAcceptsClient": false }), false));
+    }
+    let dry_run = PostParams { dry_run: true, ..PostParams::default() };
+    for (name, spec, is_admitted) in cases {
+        let outcome = clusters.create(&dry_run, &Cluster::manifest(name, spec.clone())?).await;
+        assert_eq!(verdict(outcome)?, is_admitted, "{name}: {spec}");
+    }
+    Ok(())
+}

@@ -1,0 +1,159 @@
+//! Clusters that are denied or deleted.
+
+use anyhow::{Result, ensure};
+use e2e::registration::{ACCEPTED, AVAILABLE, CLUSTER_LABEL, managed_clusters};
+use e2e::{eventually, manifests};
+use k8s_openapi::api::coordination::v1::Lease;
+use k8s_openapi::api::core::v1::Namespace;
+use k8s_openapi::api::rbac::v1::{ClusterRole, ClusterRoleBinding, RoleBinding};
+use kube::api::ListParams;
+use kube::{Api, ResourceExt};
+use serde_json::json;
+
+use super::scene::{PERIOD, ROLE, Scene, work_access};
+
+/// Applies a ManifestWork with these finalizers.
+async fn apply_work(scene: &Scene, finalizers: &[&str]) -> Result<()> {
+    let work = json!({
+        "apiVersion": "work.open-cluster-management.io/v1",
+        "kind": "ManifestWork",
+        "metadata": { "name": "app", "namespace": scene.cluster.name, "finalizers": finalizers },
+    });
+    manifests::apply_object(&scene.cluster.client, &work).await.map(drop)
+}
+
+/// Lets go of the ManifestWork, as a work agent does once it has cleaned up.
+async fn release_work(scene: &Scene) -> Result<()> {
+    let (namespace, patch) = (scene.cluster.name.as_str(), r#"{"metadata":{"finalizers":null}}"#);
+    let args = ["patch", "manifestwork", "app", "--namespace", namespace, "--type=merge", "-p", patch];
+    scene.hub.plane.kubectl(&args).await.map(drop)
+}
+
+/// Waits until the cluster's namespace has just these RoleBindings, terminating ones included.
+async fn bindings(scene: &Scene, names: &[String]) -> Result<()> {
+    let bindings = Api::<RoleBinding>::namespaced(scene.cluster.client.clone(), &scene.cluster.name);
+    eventually(&format!("the RoleBindings are {names:?}"), || async {
+        let found: Vec<_> =
+            bindings.list(&ListParams::default()).await?.iter().map(|it| it.name_any()).collect();
+        ensure!(found == names, "they are {found:?}");
+        Ok(())
+    })
+    .await
+}
+
+async fn only_the_namespace_is_left(scene: &Scene) -> Result<()> {
+    let (client, name) = (&scene.cluster.client, &scene.cluster.name);
+    scene.cluster.gone().await?;
+    bindings(scene, &[]).await?;
+    let labelled = ListParams::default().labels(&format!("{CLUSTER_LABEL}={name}"));
+    assert!(Api::<ClusterRole>::all(client.clone()).list(&labelled).await?.items.is_empty());
+    assert!(Api::<ClusterRoleBinding>::all(client.clone()).list(&labelled).await?.items.is_empty());
+    assert!(Api::<Lease>::namespaced(client.clone(), name).get_opt("managed-cluster-lease").await?.is_none());
+    assert!(Api::<Namespace>::all(client.clone()).get(name).await?.metadata.deletion_timestamp.is_none());
+    Ok(())
+}
+
+#[tokio::test]
+async fn denial_ends_access_at_once_despite_manifest_works_and_deletion_leaves_no_binding() -> Result<()> {
+    let scene = Scene::new("dismissed").await?;
+    let program = scene.join().await?;
+    let agent = scene.as_agent().await?;
+    apply_work(&scene, &["example.test/applied"]).await?;
+    work_access(&agent, "dismissed", true).await?;
+
+    scene.cluster.accept(false).await?;
+    scene.cluster.condition(ACCEPTED, "False").await?;
+    work_access(&agent, "dismissed", false).await?;
+    bindings(&scene, &[]).await?;
+    program.wait_until_unready("the hub does not accept this cluster").await?;
+    assert_eq!(managed_clusters(&agent).get("dismissed").await?.data["spec"]["hubAcceptsClient"], false);
+
+    scene.cluster.delete().await?;
+    assert_eq!(scene.cluster.condition("Deleting", "False").await?["reason"], "ResourceRemaining");
+    bindings(&scene, &[]).await?;
+    release_work(&scene).await?;
+    only_the_namespace_is_left(&scene).await
+}
+
+#[tokio::test]
+async fn a_deleted_cluster_keeps_its_work_access_until_its_manifest_works_are_gone() -> Result<()> {
+    let scene = Scene::new("draining").await?;
+    let _program = scene.join().await?;
+    apply_work(&scene, &["example.test/applied"]).await?;
+
+    scene.cluster.delete().await?;
+    assert_eq!(scene.cluster.condition("Deleting", "False").await?["reason"], "ResourceRemaining");
+    bindings(&scene, &[format!("{ROLE}:draining:work")]).await?;
+    work_access(&scene.as_agent().await?, "draining", true).await?;
+    release_work(&scene).await?;
+    only_the_namespace_is_left(&scene).await
+}
+
+#[tokio::test]
+async fn a_running_agent_resumes_when_its_deleted_cluster_is_restored() -> Result<()> {
+    let scene = Scene::new("restored").await?;
+    let program = scene.join().await?;
+    let before = scene.agent.files().await?;
+    scene.cluster.delete().await?;
+    eventually("the agent notices", || async {
+        ensure!(program.readyz().await?.0 == 503, "it is ready");
+        Ok(())
+    })
+    .await?;
+    only_the_namespace_is_left(&scene).await?;
+
+    // This would fail if the agent had brought the cluster back itself.
+    scene.cluster.create(json!({ "hubAcceptsClient": true, "leaseDurationSeconds": PERIOD })).await?;
+    program.wait_until_ready().await?;
+    scene.stays_available().await?;
+    assert!(scene.agent.files().await? == before, "the Secret has changed");
+    assert_eq!(scene.cluster.requests().await?.len(), 1);
+    Ok(())
+}
+
+#[tokio::test]
+async fn a_denied_cluster_resumes_with_its_old_certificate_when_it_is_accepted_again() -> Result<()> {
+    let scene = Scene::new("suspended").await?;
+    let program = scene.join().await?;
+    scene.cluster.accept(false).await?;
+    scene.cluster.condition(ACCEPTED, "False").await?;
+    program.wait_until_unready("the hub does not accept this cluster").await?;
+
+    scene.cluster.accept(true).await?;
+    program.wait_until_ready().await?;
+    scene.cluster.heartbeats(1).await?;
+    scene.cluster.condition(AVAILABLE, "True").await?;
+    assert_eq!(scene.cluster.requests().await?.len(), 1);
+    Ok(())
+}
+
+#[tokio::test]
+async fn a_deleted_namespace_lets_the_work_agent_wind_up_and_is_then_made_again() -> Result<()> {
+    let scene = Scene::new("evicted").await?;
+    let _program = scene.join().await?;
+    apply_work(&scene, &["example.test/applied"]).await?;
+
+    scene.hub.plane.kubectl(&["delete", "namespace", "evicted", "--wait=false"]).await?;
+    assert_eq!(scene.cluster.condition(ACCEPTED, "False").await?["reason"], "Error");
+    bindings(&scene, &[format!("{ROLE}:evicted:work")]).await?;
+    work_access(&scene.as_agent().await?, "evicted", true).await?;
+    release_work(&scene).await?;
+    scene.cluster.condition(ACCEPTED, "True").await?;
+    scene.cluster.heartbeats(1).await.map(drop)
+}
+
+#[tokio::test]
+async fn a_cluster_that_is_deleted_before_it_has_joined_is_announced_again() -> Result<()> {
+    let scene = Scene::new("hasty").await?;
+    scene.agent.set_bootstrap(&scene.hub.unlisted)?;
+    let _program = scene.agent.spawn().await?;
+    scene.cluster.pending_request().await?;
+    let first = scene.cluster.get().await?.uid();
+
+    scene.cluster.delete().await?;
+    eventually("there is a new ManagedCluster", || async {
+        ensure!(scene.cluster.get().await?.uid() != first, "it is the old one");
+        Ok(())
+    })
+    .await
+}

@@ -1,0 +1,90 @@
+//! The token driver.
+
+use std::time::Duration;
+
+use anyhow::{Result, ensure};
+use e2e::eventually;
+use e2e::registration::managed_clusters;
+use k8s_openapi::api::core::v1::ServiceAccount;
+use kube::{Api, ResourceExt};
+
+use super::scene::{HOLDER, Scene, unauthorized, work_access};
+
+async fn scene(name: &str) -> Result<Scene> {
+    let mut scene = Scene::new(name).await?;
+    scene.agent.args.push("--registration-auth=token".to_owned());
+    Ok(scene)
+}
+
+#[tokio::test]
+async fn a_cluster_joins_with_a_sealed_token_and_denial_voids_that() -> Result<()> {
+    let scene = scene("bearer").await?;
+    let program = scene.join().await?;
+    let files = scene.agent.files().await?;
+    assert_eq!(Vec::from_iter(files.keys()), ["agent-name", "cluster-name", "kubeconfig", "token"]);
+    let request = scene.cluster.requests().await?.remove(0);
+    assert_eq!(request.spec.signer_name, "kubetrust.io/registration-token");
+    assert!(request.annotations().contains_key("kubetrust.io/sealed-token"));
+    for text in [serde_json::to_string(&request)?, program.logs(), scene.hub.approver.logs()] {
+        assert!(!text.contains(&files["token"]), "the token is there for others to read");
+    }
+    let agent = scene.as_agent().await?;
+    managed_clusters(&agent).get("bearer").await?;
+    work_access(&agent, "bearer", true).await?;
+    work_access(&agent, "default", false).await?;
+
+    scene.cluster.accept(false).await?;
+    unauthorized(&agent).await?;
+    let accounts = Api::<ServiceAccount>::namespaced(scene.cluster.client.clone(), "kubetrust-agents");
+    assert!(accounts.get_opt("bearer").await?.is_none());
+    Ok(())
+}
+
+#[tokio::test]
+async fn a_token_is_renewed_with_itself() -> Result<()> {
+    let mut scene = scene("rebearer").await?;
+    scene.join().await?.terminate().await?;
+    let old = scene.agent.files().await?;
+
+    // It lasts a day. Until the hub has answered, an agent has only its own clock.
+    scene.agent.shift_clock(20 * 3600)?;
+    let _program = scene.agent.start().await?;
+    let new = scene.agent.changed("token", &old).await?;
+    managed_clusters(&scene.agent.client_with(&new).await?).get("rebearer").await?;
+    scene.cluster.condition("ClusterCertificateRotated", "True").await?;
+    let (requests, user) =
+        (scene.cluster.requests().await?, "system:serviceaccount:kubetrust-agents:rebearer");
+    assert_eq!(requests.iter().filter(|it| it.spec.username.as_deref() == Some(user)).count(), 1);
+    Ok(())
+}
+
+#[tokio::test]
+async fn a_request_that_was_approved_by_mistake_is_deleted_once_a_later_one_is_answered() -> Result<()> {
+    let (wrong, right) = (scene("mistaken").await?, scene("mistaken").await?);
+    wrong.agent.set_bootstrap(&wrong.hub.unlisted)?;
+    right.agent.set_bootstrap(&right.hub.unlisted)?;
+    let (cluster, program) = (&right.cluster, wrong.agent.spawn().await?);
+    let mistake = cluster.pending_request().await?;
+    program.kill()?;
+    cluster.approve(&mistake).await?;
+    // Approvals are dated in whole seconds.
+    tokio::time::sleep(Duration::from_secs(1)).await;
+
+    let program = right.agent.spawn().await?;
+    cluster.approve(&cluster.pending_request().await?).await?;
+    // Accepting it any sooner would answer the first request.
+    let name =
+        right.agent.secrets.get("hub-kubeconfig-secret-pending").await?.data.unwrap()["agent-name"].clone();
+    eventually("the second agent holds the cluster", || async {
+        ensure!(right.annotation(HOLDER).await?.is_some_and(|it| it.as_bytes() == name.0), "it does not");
+        Ok(())
+    })
+    .await?;
+    cluster.accept(true).await?;
+    program.wait_until_ready().await?;
+    eventually("the first request is gone", || async {
+        ensure!(cluster.requests().await?.iter().all(|it| it.name_any() != mistake), "it is there");
+        Ok(())
+    })
+    .await
+}

@@ -1,0 +1,115 @@
+//! The two registration charts, on a cluster that is its own hub.
+
+use std::net::SocketAddr;
+use std::path::Path;
+
+use anyhow::{Context, Result, ensure};
+use e2e::registration::{AVAILABLE, Agent, Cluster};
+use e2e::site::{chart, image_values};
+use e2e::{binaries, eventually};
+use k8s_openapi::api::core::v1::{Node, Secret};
+use kube::Api;
+use kube::api::ListParams;
+use serde_json::json;
+
+use crate::site::Site;
+
+const APPROVER: &str = "registration-approver";
+const AGENT: &str = "registration-agent";
+const HUB_NAMESPACE: &str = "kubetrust-registration-approver";
+const AGENT_NAMESPACE: &str = "kubetrust-registration-agent";
+/// `scripts/test-nodes` removes the namespace of this name.
+const CLUSTER: &str = "node-tests-cluster";
+
+#[tokio::test]
+async fn a_cluster_joins_changes_its_driver_and_leaves_under_the_charts_own_rights() -> Result<()> {
+    let site = Site::installed().await?;
+    site.install_with(APPROVER, "--set drivers={csr,token}").await?;
+    let bootstrap = tempfile::NamedTempFile::new()?;
+    std::fs::write(bootstrap.path(), bootstrap_kubeconfig(&site).await?)?;
+
+    // No --wait: the agent is unready until it is let in.
+    site.namespace(AGENT_NAMESPACE).await?;
+    let line = format!("install {AGENT} {} --set clusterName={CLUSTER} --set-file", image_values());
+    let value = format!("bootstrapKubeconfig={}", bootstrap.path().display());
+    site.run_in(AGENT_NAMESPACE, "helm", &line, &[Path::new(&value), chart(AGENT).as_path()]).await?;
+
+    let cluster = Cluster::through(site.client.clone(), CLUSTER);
+    approve(&site, &cluster).await?;
+    let spec = json!({ "hubAcceptsClient": true, "leaseDurationSeconds": 2 });
+    eventually("the cluster is accepted", || cluster.set(spec.clone())).await?;
+    reports_in(&site, &cluster).await?;
+    has_the_nodes_capacity(&site, &cluster).await?;
+    nothing_is_forbidden(&site, AGENT_NAMESPACE, AGENT).await?;
+
+    let examples = binaries::repository().join("examples/registration");
+    site.run("kubectl", "apply --server-side --dry-run=server --filename", &[examples.as_path()]).await?;
+
+    let line = format!("upgrade {AGENT} --reuse-values --set driver=token");
+    site.run_in(AGENT_NAMESPACE, "helm", &line, &[chart(AGENT).as_path()]).await?;
+    approve(&site, &cluster).await?;
+    let secrets = Api::<Secret>::namespaced(site.client.clone(), AGENT_NAMESPACE);
+    eventually("the hub Secret has a token", || async {
+        let files = secrets.get(Agent::SECRET).await?.data.unwrap_or_default();
+        ensure!(files.contains_key("token"), "it has {:?}", files.keys().collect::<Vec<_>>());
+        Ok(())
+    })
+    .await?;
+    reports_in(&site, &cluster).await?;
+    nothing_is_forbidden(&site, AGENT_NAMESPACE, AGENT).await?;
+
+    cluster.delete().await?;
+    cluster.gone().await?;
+    // The clean-up needs rights too.
+    nothing_is_forbidden(&site, HUB_NAMESPACE, APPROVER).await?;
+    for (namespace, release) in [(AGENT_NAMESPACE, AGENT), (HUB_NAMESPACE, APPROVER)] {
+        site.run_in(namespace, "helm", &format!("uninstall {release}"), &[]).await?;
+    }
+    Ok(())
+}
+
+async fn bootstrap_kubeconfig(site: &Site) -> Result<String> {
+    let ip = site.kubectl_in("default", "get service kubernetes --output jsonpath={.spec.clusterIP}").await?;
+    let server = SocketAddr::new(ip.trim().parse()?, 443);
+    let line = format!("exec deploy/{APPROVER} -- {APPROVER} bootstrap-kubeconfig --server https://{server}");
+    site.kubectl_in(HUB_NAMESPACE, &line).await
+}
+
+async fn approve(site: &Site, cluster: &Cluster<'_>) -> Result<()> {
+    site.kubectl(&format!("certificate approve {}", cluster.pending_request().await?)).await.map(drop)
+}
+
+async fn reports_in(site: &Site, cluster: &Cluster<'_>) -> Result<()> {
+    site.kubectl_in(AGENT_NAMESPACE, "rollout status deployments --timeout=2m").await?;
+    cluster.heartbeats(2).await?;
+    cluster.condition(AVAILABLE, "True").await.map(drop)
+}
+
+async fn has_the_nodes_capacity(site: &Site, cluster: &Cluster<'_>) -> Result<()> {
+    let mut cpus = 0;
+    for node in Api::<Node>::all(site.client.clone()).list(&ListParams::default()).await? {
+        let capacity = node.status.and_then(|it| it.capacity).context("a node has no capacity")?;
+        cpus += capacity["cpu"].0.parse::<u64>()?;
+    }
+    let cpus = cpus.to_string();
+    eventually(&format!("the hub knows of {cpus} CPUs"), || async {
+        let capacity = cluster.get().await?.data["status"]["capacity"].clone();
+        ensure!(capacity["cpu"] == cpus.as_str() && !capacity["memory"].is_null(), "it is {capacity}");
+        Ok(())
+    })
+    .await
+}
+
+async fn nothing_is_forbidden(site: &Site, namespace: &str, program: &str) -> Result<()> {
+    let line = format!("logs --tail=-1 --selector app.kubernetes.io/name={program}");
+    let log = site.kubectl_in(namespace, &line).await?;
+    ensure!(!log.is_empty(), "{program} has logged nothing");
+    // Being refused is how an agent learns that it is not accepted yet.
+    let refusals: Vec<_> = log
+        .lines()
+        .filter(|line| line.to_lowercase().contains("forbidden"))
+        .filter(|line| !line.contains("the hub does not accept this cluster"))
+        .collect();
+    ensure!(refusals.is_empty(), "{program} lacks a right:\n{}", refusals.join("\n"));
+    Ok(())
+}
