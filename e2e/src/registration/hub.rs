@@ -58,6 +58,11 @@ impl Hub {
         Ok(Self { approver, plane, listed, unlisted })
     }
 
+    /// Starts an approver on any control plane, and waits only until it listens.
+    pub async fn spawn_approver(plane: &ControlPlane) -> Result<Program> {
+        Program::spawn(plane, PROGRAM, || approver(plane, "default")).await
+    }
+
     /// The cluster of this name, which need not exist yet.
     pub fn cluster(&self, name: &str) -> Result<Cluster<'_>> {
         Cluster::on(&self.plane, name)

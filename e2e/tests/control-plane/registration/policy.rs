@@ -1,8 +1,8 @@
 //! What the admission policy keeps from users who may write a ManagedCluster.
 
 use anyhow::{Result, bail};
-use e2e::eventually;
-use e2e::registration::{Cluster, Hub, managed_clusters};
+use e2e::registration::{ACCEPTED, Cluster, Hub, managed_clusters};
+use e2e::{ControlPlane, Options, binaries, eventually};
 use kube::Client;
 use kube::api::{DynamicObject, PostParams};
 use serde_json::{Value, json};
@@ -84,4 +84,28 @@ async fn a_bootstrap_user_creates_only_unaccepted_clusters_with_usable_names_and
         assert_eq!(verdict(outcome)?, is_admitted, "{name}: {spec}");
     }
     Ok(())
+}
+
+#[tokio::test]
+async fn the_approver_names_a_missing_crd_and_policy_and_a_standby_takes_over() -> Result<()> {
+    let (plane, files) = (
+        ControlPlane::start(Options::default()).await?,
+        binaries::repository().join("charts/registration-approver/files"),
+    );
+    let first = Hub::spawn_approver(&plane).await?;
+    first.wait_until_unready("registration-approver crds").await?;
+    plane.apply_path(files.join("crds.yaml")).await?;
+    first.wait_until_unready(Hub::POLICY).await?;
+    let cluster = Cluster::on(&plane, "early")?;
+    cluster.create(json!({ "hubAcceptsClient": true })).await?;
+    plane.apply_path(files.join("policy.yaml")).await?;
+    cluster.condition(ACCEPTED, "True").await?;
+
+    let second = Hub::spawn_approver(&plane).await?;
+    second.wait_until_ready().await?;
+    assert_eq!(first.metric("registration_clusters", &[("availability", "Unknown")]).await?, Some(1.0));
+    assert_eq!(second.metric("kubetrust_leader", &[]).await?, Some(0.0));
+    assert!(first.terminate().await?.success());
+    cluster.accept(false).await?;
+    cluster.condition(ACCEPTED, "False").await.map(drop)
 }
