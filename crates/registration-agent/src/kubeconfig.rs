@@ -1,5 +1,6 @@
 //! The hub that a kubeconfig leads to, and the kubeconfig that the agent writes for it.
 
+use std::collections::BTreeMap;
 use std::fs;
 
 use anyhow::{Context, Result, bail, ensure};
@@ -96,6 +97,42 @@ impl Hub {
     }
 }
 
+/// YAML as client-go lays it out. Open Cluster Management's agent compares the stored kubeconfig with its own byte
+/// for byte, and asks for a new certificate if they differ.
+pub(crate) fn to_yaml(kubeconfig: &Value) -> String {
+    lines(kubeconfig).into_iter().map(|line| line + "\n").collect()
+}
+
+fn lines(map: &Value) -> Vec<String> {
+    let mut lines = Vec::new();
+    for (key, value) in map.as_object().into_iter().flatten().collect::<BTreeMap<_, _>>() {
+        let (items, lead) = match value {
+            Value::Array(items) => (&items[..], "- "),
+            Value::Object(_) => (std::slice::from_ref(value), "  "),
+            _ => {
+                lines.push(format!("{key}: {}", scalar(value)));
+                continue;
+            }
+        };
+        lines.push(format!("{key}:"));
+        let inner = items.iter().flat_map(|item| self::lines(item).into_iter().enumerate());
+        lines.extend(inner.map(|(at, line)| format!("{}{line}", if at == 0 { lead } else { "  " })));
+    }
+    lines
+}
+
+/// In quotes, unless it can be read as nothing but this text.
+fn scalar(value: &Value) -> String {
+    const WORDS: [&str; 9] = ["y", "n", "yes", "no", "on", "off", "true", "false", "null"];
+    let is_plain = |text: &&str| {
+        text.starts_with(|c: char| c.is_ascii_alphabetic() || c == '/')
+            && text.bytes().all(|byte| byte.is_ascii_graphic())
+            && !text.ends_with(':')
+            && !WORDS.contains(&text.to_ascii_lowercase().as_str())
+    };
+    value.as_str().filter(is_plain).map_or_else(|| value.to_string(), str::to_owned)
+}
+
 /// A URL in one spelling: the host in lower case, with its port, and without a final slash.
 fn url(text: &str) -> Option<String> {
     let url: http::Uri = text.parse().ok()?;
@@ -163,6 +200,20 @@ pub(crate) mod tests {
                 Hub::of(&serde_json::from_value(other.base_kubeconfig()).unwrap()).unwrap() == other,
                 "{cluster}"
             );
+        }
+    }
+
+    #[test]
+    fn the_stored_kubeconfig_has_client_gos_layout_and_any_name_reads_back() {
+        let yaml = |name| {
+            to_yaml(&hub(name, &json!({ "proxy-url": "http://proxy.test" })).unwrap().base_kubeconfig())
+        };
+        let expected = "apiVersion: v1\nclusters:\n- cluster:\n    proxy-url: http://proxy.test\n    server: https://hub.test\n  \
+            name: hub\ncontexts:\n- context:\n    cluster: hub\n    namespace: configuration\n    user: default-auth\n  \
+            name: default-context\ncurrent-context: default-context\nkind: Config\n";
+        assert_eq!(yaml("hub"), expected);
+        for name in ["arn:aws:eks:eu-west-1:1:cluster/a", "No", "1e3", "a: b #c", "a:", "é\n\"", "*a"] {
+            assert_eq!(Hub::of(&Kubeconfig::from_yaml(&yaml(name)).unwrap()).unwrap().name, name);
         }
     }
 

@@ -12,7 +12,7 @@ use tracing::info;
 
 use super::{SecretController, code};
 use crate::application::{Application, Progress};
-use crate::kubeconfig::Hub;
+use crate::kubeconfig::{Hub, to_yaml};
 use crate::link::Link;
 use crate::secret::{AGENT_NAME_FILE, CLUSTER_NAME_FILE, Files, KUBECONFIG_FILE, Pending};
 
@@ -160,7 +160,7 @@ impl SecretController<'_> {
             Progress::Granted(files) => {
                 let end = self.option.driver.credential(&files, &identity)?.not_after;
                 // If this fails, the next pass collects the same answer.
-                self.store.save(&self.complete(files, hub, identity)?).await?;
+                self.store.save(&self.complete(files, hub, identity)).await?;
                 info!(hub = hub.server, until = %end, "stored a new credential");
                 (self.application, self.received, self.refusals) = (None, Some(now), None);
                 is_renewal.then(|| update_status(Ok(end)));
@@ -191,12 +191,11 @@ impl SecretController<'_> {
         }
     }
 
-    fn complete(&self, mut files: Files, hub: &Hub, Identity { cluster, agent }: Identity) -> Result<Files> {
-        let kubeconfig =
-            serde_saphyr::to_string(&self.option.driver.build_kubeconfig(hub.base_kubeconfig()))?;
+    fn complete(&self, mut files: Files, hub: &Hub, Identity { cluster, agent }: Identity) -> Files {
+        let kubeconfig = to_yaml(&self.option.driver.build_kubeconfig(hub.base_kubeconfig()));
         let extra = [(KUBECONFIG_FILE, kubeconfig), (CLUSTER_NAME_FILE, cluster), (AGENT_NAME_FILE, agent)];
         files.extend(extra.map(|(name, content)| (name.to_owned(), content.into_bytes())));
-        Ok(files)
+        files
     }
 }
 
