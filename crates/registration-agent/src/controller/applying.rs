@@ -8,6 +8,7 @@ use common::{Collection, Key};
 use jiff::SignedDuration;
 use kube::Client;
 use pki::{KeyKind, PrivateKey};
+use tokio::time::Instant;
 use tracing::info;
 
 use super::{SecretController, code};
@@ -141,11 +142,16 @@ impl SecretController<'_> {
     async fn advance(&mut self, hub: &Hub, client: &Client, is_renewal: bool) -> Result<Duration> {
         let (now, update_status) = (self.now(), self.update_status);
         let Some(application) = &mut self.application else { return Ok(Duration::ZERO) };
-        let mut progress = application.process(&*self.option.driver, client, self.clock.now()).await?;
+        // Without a link, nothing keeps the estimate of the hub's time fresh.
+        let time = if is_renewal { now } else { self.clock.now() };
+        let mut progress = application.process(&*self.option.driver, client, time).await?;
         let (pause, is_overdue) = (application.pause(), application.is_overdue());
         let (identity, purpose) = (application.identity.clone(), application.purpose.clone());
-        if let (Progress::Granted(files), true) = (&progress, is_renewal) {
-            progress = self.try_out(hub, files, &identity).await?.map_or(progress, Progress::Refused);
+        if let Progress::Granted(files) = &progress
+            && self.store.get().await.is_ok_and(|old| !old.is_empty())
+        {
+            progress =
+                self.try_out(hub, files, &identity, is_renewal).await?.map_or(progress, Progress::Refused);
         }
         let problem = match progress {
             Progress::Waiting(_) if is_renewal && !is_overdue => return Ok(pause),
@@ -162,7 +168,10 @@ impl SecretController<'_> {
                 // If this fails, the next pass collects the same answer.
                 self.store.save(&self.complete(files, hub, identity)).await?;
                 info!(hub = hub.server, until = %end, "stored a new credential");
-                (self.application, self.received, self.refusals) = (None, Some(now), None);
+                (self.application, self.received, self.refusals) = (None, Some(Instant::now()), None);
+                if !is_renewal {
+                    self.offset = SignedDuration::ZERO;
+                }
                 is_renewal.then(|| update_status(Ok(end)));
                 return Ok(Duration::ZERO);
             }
@@ -172,8 +181,15 @@ impl SecretController<'_> {
         Ok(pause)
     }
 
-    /// Why the hub does not take a renewed credential, which then must not replace the one that works.
-    async fn try_out(&self, hub: &Hub, files: &Files, identity: &Identity) -> Result<Option<String>> {
+    /// Why the hub does not take a new credential, which then must not replace the stored one. After a
+    /// bootstrap, 403 only means that the cluster is not accepted yet.
+    async fn try_out(
+        &self,
+        hub: &Hub,
+        files: &Files,
+        identity: &Identity,
+        is_renewal: bool,
+    ) -> Result<Option<String>> {
         let link = Link::new(
             hub.clone(),
             self.option.driver.credential(files, identity)?,
@@ -184,8 +200,8 @@ impl SecretController<'_> {
             .read(&Key::global(&identity.cluster))
             .await
         {
-            Err(error) if matches!(error.code(), Some(401 | 403)) => {
-                Ok(Some(format!("the renewed credential does not work: {error}")))
+            Err(error) if error.code() == Some(401) || (is_renewal && error.code() == Some(403)) => {
+                Ok(Some(format!("the new credential does not work: {error}")))
             }
             outcome => Ok(outcome.map(|_| None)?),
         }

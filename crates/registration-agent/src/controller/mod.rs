@@ -60,8 +60,8 @@ pub(crate) struct SecretController<'a> {
     application: Option<Application>,
     /// The hub that is being asked, by its place among the bootstraps.
     chosen: Option<usize>,
-    /// When this process got the current credential.
-    received: Option<Timestamp>,
+    /// When this process got the current credential. The hub's time may not have been known then.
+    received: Option<Instant>,
     /// How many requests in a row were refused, what they were for, and when the next may be made.
     refusals: Option<(u32, String, Timestamp)>,
     /// Whether the pending Secret may exist.
@@ -170,25 +170,32 @@ impl<'a> SecretController<'a> {
         {
             warn!("cannot write to --hub-kubeconfig-dir: {error}");
         }
+        let received = self.received.and_then(|at| now.checked_sub(at.elapsed()).ok());
         // The link stays up meanwhile. If it recovers, the new request is dropped.
         let is_lost = self.bootstraps.len() > 1 && link.is_lost(self.option.hub_timeout);
         if link.is_rejected() || is_lost {
             let avoid = Some(home).filter(|_| !link.is_rejected());
+            let renewal = renewal_of(&link);
+            let kept = (
+                self.application.take_if(|it| it.purpose == renewal),
+                self.refusals.take_if(|it| it.1 == renewal),
+            );
             let outcome = self.join(Errand { agent: self.agent.clone(), home: Some(home), avoid }).await;
+
             // With no other hub to go to, the credential must not lapse.
-            if outcome.is_ok()
-                || link.is_rejected()
-                || self.now() < link.credential.renewal_time(self.received)
-            {
+            if outcome.is_ok() || link.is_rejected() || self.now() < link.credential.renewal_time(received) {
                 return outcome;
             }
+            (self.application, self.refusals) = kept;
         }
         self.chosen = None;
         if self.has_pending {
-            self.store.delete_pending().await?;
-            self.has_pending = false;
+            match self.store.delete_pending().await {
+                Ok(()) => self.has_pending = false,
+                Err(error) => self.complain(format!("{error:#}")),
+            }
         }
-        let until_due = link.credential.renewal_time(self.received).duration_since(now);
+        let until_due = link.credential.renewal_time(received).duration_since(now);
         // The hub's time is only estimated, and a request that has been filed is not dropped for a new estimate.
         let is_renewing = self.application.as_ref().is_some_and(|it| it.purpose == renewal_of(&link));
         if until_due.is_positive() && !is_renewing {

@@ -118,3 +118,17 @@ async fn a_person_can_accept_first_and_approve_later() -> Result<()> {
     scene.cluster.condition(AVAILABLE, "True").await?;
     scene.taints(&[]).await
 }
+
+#[tokio::test]
+async fn a_cluster_named_after_a_namespace_in_other_use_is_not_accepted_automatically() -> Result<()> {
+    let scene = Scene::new("payroll").await?;
+    scene.hub.plane.kubectl(&["create", "namespace", "payroll"]).await?;
+    scene.cluster.create(json!({ "hubAcceptsClient": false })).await?;
+    let request = Request::new("payroll", "a").file(&scene.as_user(&scene.hub.listed).await?).await?;
+
+    // Acceptance would have come before the approval.
+    approved(&scene.cluster, &request).await?;
+    assert_eq!(scene.cluster.get().await?.data["spec"]["hubAcceptsClient"], false);
+    assert_eq!(scene.annotation(AUTO_ACCEPTED).await?, None);
+    Ok(())
+}

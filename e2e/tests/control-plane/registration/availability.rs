@@ -3,7 +3,7 @@
 use std::time::{Duration, Instant};
 
 use anyhow::{Result, ensure};
-use e2e::registration::AVAILABLE;
+use e2e::registration::{ACCEPTED, AVAILABLE};
 use e2e::{Tunnel, eventually, objects};
 use jiff::Timestamp;
 use serde_json::json;
@@ -71,4 +71,21 @@ async fn heartbeats_resume_on_a_new_connection_when_the_old_one_goes_silent() ->
     scene.cluster.heartbeats(1).await?;
     assert_eq!(scene.cluster.condition(AVAILABLE, "True").await?, available);
     program.wait_until_ready().await
+}
+
+#[tokio::test]
+async fn a_heartbeat_dated_far_off_is_reported_unless_that_check_is_skipped() -> Result<()> {
+    const SYNCED: &str = "ManagedClusterConditionClockSynced";
+    let scene = Scene::new("skewed").await?;
+    scene.cluster.create(json!({ "hubAcceptsClient": true })).await?;
+    scene.cluster.condition(ACCEPTED, "True").await?;
+    let (plane, patch) = (&scene.hub.plane, r#"{"spec":{"renewTime":"2001-01-01T00:00:00.000000Z"}}"#);
+    plane
+        .kubectl(&["-n", "skewed", "patch", "lease", "managed-cluster-lease", "--type=merge", "-p", patch])
+        .await?;
+    assert_eq!(scene.cluster.condition(SYNCED, "False").await?["reason"], "ManagedClusterClockOutOfSync");
+
+    let skip = "registration.open-cluster-management.io/skip-clock-sync-check=true";
+    plane.kubectl(&["annotate", "managedcluster", "skewed", skip]).await?;
+    scene.cluster.condition(SYNCED, "True").await.map(drop)
 }

@@ -157,3 +157,16 @@ async fn a_cluster_that_is_deleted_before_it_has_joined_is_announced_again() -> 
     })
     .await
 }
+
+#[tokio::test]
+async fn access_goes_even_if_the_clusters_finalizers_are_forced() -> Result<()> {
+    let scene = Scene::new("forced").await?;
+    scene.join().await?.kill()?;
+    apply_work(&scene, &["example.test/applied"]).await?;
+    scene.cluster.delete().await?;
+    bindings(&scene, &[format!("{ROLE}:forced:work")]).await?;
+
+    let patch = r#"{"metadata":{"finalizers":null}}"#;
+    scene.hub.plane.kubectl(&["patch", "managedcluster", "forced", "--type=merge", "-p", patch]).await?;
+    bindings(&scene, &[]).await
+}

@@ -109,7 +109,8 @@ async fn a_corrupt_secret_is_replaced_and_keeps_what_others_put_there() -> Resul
     let damage = Patch::Merge(json!({ "stringData": { "tls.key": "not a key", "note": "keep me" } }));
     scene.agent.secrets.patch(Agent::SECRET, &PatchParams::default(), &damage).await?;
 
-    let new = scene.agent.changed("tls.crt", &old).await?;
+    let damaged = Files::from([("tls.key".to_owned(), "not a key".to_owned())]);
+    let new = scene.agent.changed("tls.key", &damaged).await?;
     assert_eq!((&new["agent-name"], new["note"].as_str()), (&old["agent-name"], "keep me"));
     scene.agent.client_with(&new).await?.apiserver_version().await?;
     program.wait_until_ready().await

@@ -17,7 +17,7 @@ async fn scene(name: &str) -> Result<Scene> {
 }
 
 #[tokio::test]
-async fn a_cluster_joins_with_a_sealed_token_and_denial_voids_that() -> Result<()> {
+async fn a_cluster_joins_with_a_sealed_token_that_denial_voids_for_good() -> Result<()> {
     let scene = scene("bearer").await?;
     let program = scene.join().await?;
     let files = scene.agent.files().await?;
@@ -37,6 +37,13 @@ async fn a_cluster_joins_with_a_sealed_token_and_denial_voids_that() -> Result<(
     unauthorized(&agent).await?;
     let accounts = Api::<ServiceAccount>::namespaced(scene.cluster.client.clone(), "kubetrust-agents");
     assert!(accounts.get_opt("bearer").await?.is_none());
+
+    // After half a minute of 401, the agent bootstraps again.
+    let request = scene.cluster.pending_request().await?;
+    scene.cluster.approve(&request).await?;
+    scene.cluster.accept(true).await?;
+    program.wait_until_ready().await?;
+    unauthorized(&agent).await?;
     Ok(())
 }
 
