@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use anyhow::Result;
 use common::process::{build_client, load_kubeconfig};
-use common::{Clock, lock};
+use common::{ApiError, Clock, lock};
 use http::{HeaderMap, StatusCode, header};
 use jiff::{SignedDuration, Timestamp};
 use kube::Client;
@@ -110,4 +110,9 @@ impl Health {
                 Some(date.duration_since(now)).filter(|it| it.abs() > CLOCK_TOLERANCE).unwrap_or_default();
         }
     }
+}
+
+/// The HTTP status of a request that failed, if it had a reply.
+pub(crate) fn code(error: &anyhow::Error) -> Option<u16> {
+    error.downcast_ref::<ApiError>()?.code()
 }

@@ -11,10 +11,10 @@ use pki::{KeyKind, PrivateKey};
 use tokio::time::Instant;
 use tracing::info;
 
-use super::{SecretController, code};
+use super::SecretController;
 use crate::application::{Application, Progress};
 use crate::kubeconfig::{Hub, to_yaml};
-use crate::link::Link;
+use crate::link::{Link, code};
 use crate::secret::{AGENT_NAME_FILE, CLUSTER_NAME_FILE, Files, KUBECONFIG_FILE, Pending};
 
 const FIRST_RETRY: SignedDuration = SignedDuration::from_mins(1);
@@ -22,7 +22,6 @@ const LONGEST_RETRY: SignedDuration = SignedDuration::from_hours(1);
 
 /// What a bootstrap starts from. Hubs are named by their place among the bootstraps.
 pub(super) struct Errand {
-    pub(super) agent: Option<String>,
     /// The hub that the Secret is for.
     pub(super) home: Option<usize>,
     /// A hub that is not to be asked.
@@ -82,17 +81,20 @@ impl SecretController<'_> {
             self.bootstraps[at].announce(&option.cluster, &option.manifest).await?;
         }
         if is_new {
-            self.application = Some(self.begin(errand.agent, purpose).await?);
+            self.application = Some(self.begin(purpose).await?);
         }
         let client = self.bootstraps[at].client().await?;
         self.advance(&hub, &client, false).await
     }
 
     /// Takes up the key that an earlier run left, or stores a new one.
-    async fn begin(&mut self, agent: Option<String>, purpose: String) -> Result<Application> {
+    async fn begin(&mut self, purpose: String) -> Result<Application> {
         let earlier = self.store.pending().await?;
-        let agent =
-            agent.or_else(|| agent_name(&earlier.as_ref()?.agent).ok()).map_or_else(random_name, Ok)?;
+        let agent = self
+            .agent
+            .clone()
+            .or_else(|| agent_name(&earlier.as_ref()?.agent).ok())
+            .map_or_else(random_name, Ok)?;
         let usable =
             earlier.filter(|it| it.purpose == purpose && it.agent == agent && self.refusals.is_none());
         self.has_pending = true;

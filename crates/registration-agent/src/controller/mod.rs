@@ -8,8 +8,8 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::{Result, anyhow};
+use common::Clock;
 use common::process::Wait;
-use common::{ApiError, Clock};
 use jiff::{SignedDuration, Timestamp};
 use serde_json::Value;
 use tokio::sync::{Notify, watch};
@@ -152,7 +152,7 @@ impl<'a> SecretController<'a> {
                 if !files.is_empty() && std::mem::replace(&mut self.complaint, why.clone()) != why {
                     info!("the hub Secret needs replacing: {why}");
                 }
-                return self.join(Errand { agent: self.agent.clone(), home, avoid: None }).await;
+                return self.join(Errand { home, avoid: None }).await;
             }
         };
 
@@ -180,7 +180,7 @@ impl<'a> SecretController<'a> {
                 self.application.take_if(|it| it.purpose == renewal),
                 self.refusals.take_if(|it| it.1 == renewal),
             );
-            let outcome = self.join(Errand { agent: self.agent.clone(), home: Some(home), avoid }).await;
+            let outcome = self.join(Errand { home: Some(home), avoid }).await;
 
             // With no other hub to go to, the credential must not lapse.
             if outcome.is_ok() || link.is_rejected() || self.now() < link.credential.renewal_time(received) {
@@ -205,8 +205,4 @@ impl<'a> SecretController<'a> {
         let pause = self.renew(&link, self.agent.clone().unwrap_or_default()).await?;
         Ok(pause.min(link.credential.not_after.duration_since(self.now()).unsigned_abs()))
     }
-}
-
-fn code(error: &anyhow::Error) -> Option<u16> {
-    error.downcast_ref::<ApiError>()?.code()
 }

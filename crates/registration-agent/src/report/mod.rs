@@ -26,7 +26,7 @@ use tokio::time::{Instant, sleep, timeout, timeout_at};
 
 pub(crate) use self::facts::Spoke;
 use crate::bootstrap::is_denied;
-use crate::link::Link;
+use crate::link::{Link, code};
 
 /// A call gets one heartbeat period, within these bounds.
 const DEADLINE: (Duration, Duration) = (Duration::from_secs(2), Duration::from_secs(15));
@@ -75,7 +75,7 @@ impl Reporter<'_> {
 
     async fn recover(&mut self, link: &Link, error: &anyhow::Error) {
         let failing = self.failing.get_or_insert_with(Instant::now).elapsed();
-        match error.downcast_ref().and_then(ApiError::code) {
+        match code(error) {
             Some(409) => {}
             // New rights take the hub a moment.
             Some(403) if failing < Duration::from_secs(1) => {}
@@ -141,7 +141,7 @@ impl Reporter<'_> {
                 // A watch that is open says nothing of a silent connection, or of a credential that was voided.
                 if timeout(RETRY.1, session.changed.notified()).await.is_err() {
                     match within(self.period, clusters.read(&self.cluster)).await {
-                        Err(error) if error.downcast_ref().and_then(ApiError::code) != Some(403) => {
+                        Err(error) if code(&error) != Some(403) => {
                             return Err(error);
                         }
                         _ => {}

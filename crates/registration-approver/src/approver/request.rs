@@ -5,7 +5,7 @@ use std::sync::{Arc, Mutex};
 use api::certificates::{APPROVED, DENIED, FAILED};
 use api::ocm::{CLUSTER_LABEL, SEALED_TOKEN};
 use common::conditions::Shared;
-use common::metadata::annotation;
+use common::metadata::{annotation, label};
 use common::{Any, Key, Object};
 use jiff::Timestamp;
 use k8s_openapi::ByteString;
@@ -59,7 +59,7 @@ impl Request {
     /// `None` if it is for none of `drivers`.
     pub(crate) fn of(Object { metadata, spec, status, .. }: Object<Any>, drivers: &[Driver]) -> Option<Self> {
         let driver = *drivers.iter().find(|driver| spec["signerName"] == driver.signer())?;
-        let cluster = metadata.labels.as_ref()?.get(CLUSTER_LABEL)?;
+        let cluster = label(&metadata, CLUSTER_LABEL)?;
         let created = metadata.creation_timestamp.as_ref().map(|time| time.0).unwrap_or_default();
         let time = |text: Option<&str>| text.and_then(|text| text.parse().ok()).unwrap_or(created);
         let conditions = Shared::of(&status);
