@@ -11,8 +11,7 @@ use openssl::x509::{X509, X509StoreContext};
 use x509_parser::prelude::{FromDer, X509Certificate};
 
 use crate::certificate::describe;
-use crate::key::Hash;
-use crate::{Certificate, Error, KeyKind, Role};
+use crate::{Certificate, Error, Hash, KeyKind, Role};
 
 /// Far more than any real hierarchy has. It also ends a walk round CAs that sign each other.
 const MAX_LENGTH: usize = 10;

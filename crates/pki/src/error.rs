@@ -56,6 +56,9 @@ pub enum Error {
     /// The signer returned something that its certificate does not verify.
     #[error("the signature does not verify against the CA's certificate")]
     BadSignature,
+    /// An HSM or KMS made no signature, for the reason given. That may pass.
+    #[error("the CA's key is unavailable: {0}")]
+    KeyUnavailable(String),
     /// OpenSSL failed on valid input.
     #[error("OpenSSL failed")]
     OpenSsl(#[from] openssl::error::ErrorStack),

@@ -5,7 +5,6 @@ use std::fmt;
 use openssl::bn::BigNumContext;
 use openssl::ec::{EcGroup, EcKey, EcPoint};
 use openssl::ecdsa::EcdsaSig;
-use openssl::md::{Md, MdRef};
 use openssl::nid::Nid;
 use openssl::pkey::{Id, PKey, Private};
 use openssl::pkey_ctx::PkeyCtx;
@@ -14,7 +13,7 @@ use x509_parser::oid_registry::OID_SIG_ED25519;
 use x509_parser::prelude::{FromDer, SubjectPublicKeyInfo};
 use zeroize::Zeroizing;
 
-use crate::{Error, pem};
+use crate::{Digest, Error, Hash, pem};
 
 /// Below this range keys are weak; above it OpenSSL refuses to verify.
 const RSA_BITS: std::ops::RangeInclusive<u32> = 2048..=16384;
@@ -53,39 +52,6 @@ impl KeyKind {
             (_, Hash::Sha256) => &[1, 2, 840, 10045, 4, 3, 2],
             (_, Hash::Sha384) => &[1, 2, 840, 10045, 4, 3, 3],
             (_, Hash::Sha512) => &[1, 2, 840, 10045, 4, 3, 4],
-        }
-    }
-}
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) enum Hash {
-    Sha256,
-    Sha384,
-    Sha512,
-}
-
-/// The hash of a certificate's body, which is all that a CA key needs to see.
-#[derive(Debug)]
-pub struct Digest {
-    hash: Hash,
-    bytes: Vec<u8>,
-}
-
-impl Digest {
-    pub(crate) fn of(hash: Hash, message: &[u8]) -> Self {
-        let bytes = match hash {
-            Hash::Sha256 => crate::sha256(message).to_vec(),
-            Hash::Sha384 => openssl::sha::sha384(message).to_vec(),
-            Hash::Sha512 => openssl::sha::sha512(message).to_vec(),
-        };
-        Self { hash, bytes }
-    }
-
-    fn md(&self) -> &'static MdRef {
-        match self.hash {
-            Hash::Sha256 => Md::sha256(),
-            Hash::Sha384 => Md::sha384(),
-            Hash::Sha512 => Md::sha512(),
         }
     }
 }

@@ -6,6 +6,7 @@
 
 mod certificate;
 mod chain;
+mod digest;
 mod error;
 mod key;
 mod names;
@@ -18,8 +19,9 @@ mod usages;
 
 pub use certificate::Certificate;
 pub use chain::Chain;
+pub use digest::{Digest, Hash, ecdsa_to_der};
 pub use error::Error;
-pub use key::{Digest, KeyKind, PrivateKey, PublicKey};
+pub use key::{KeyKind, PrivateKey, PublicKey};
 pub use names::{Name, NameError, Names};
 pub use pair::Pair;
 pub use request::{Copied, Extension, SigningRequest, Subject};
