@@ -77,6 +77,15 @@ pub(crate) struct Flags {
     pub(crate) csr_signer: crate::signer::general::Flags,
 
     #[command(flatten)]
+    pub(crate) injection: crate::injection::Flags,
+
+    #[command(flatten)]
+    pub(crate) ingress: crate::ingress::Flags,
+
+    #[command(flatten)]
+    pub(crate) restart: crate::restart::Flags,
+
+    #[command(flatten)]
     process: process::Flags,
 }
 
@@ -98,7 +107,7 @@ impl Flags {
             "with --approve off or audit, any node could get any pod's identity through --csr-signers; use \
              --approve=enforce, or --enable-pod-signer=false"
         );
-        Ok(())
+        self.injection.check(self.enable_operator)
     }
 
     /// The shared flags, with kubeca's spellings folded in.

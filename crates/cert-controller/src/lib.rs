@@ -15,13 +15,18 @@ mod ca;
 mod certificate;
 mod cluster;
 mod flags;
+mod ingress;
+mod injection;
 mod issuer;
 mod metrics;
 mod pattern;
 mod program;
 mod resource;
+mod restart;
 mod rights;
+mod rotation;
 mod signer;
+mod term;
 #[cfg(test)]
 mod testing;
 

@@ -19,8 +19,9 @@ use crate::cluster::{Cluster, Context};
 use crate::flags::Flags;
 use crate::issuer::default::{DefaultIssuer, Mode};
 use crate::metrics::Metrics;
-use crate::signer::{Term, general, pod};
-use crate::{PROGRAM, certificate, issuer, rights};
+use crate::signer::{general, pod};
+use crate::term::Term;
+use crate::{PROGRAM, certificate, ingress, injection, issuer, restart, rights};
 
 /// With the release of the Lease, these stay within a pod's default 30 seconds of grace.
 const WORK_DRAIN: Duration = Duration::from_secs(15);
@@ -28,7 +29,12 @@ const EVENT_DRAIN: Duration = Duration::from_secs(5);
 
 pub(crate) async fn run(flags: &Flags, clock: Clock) -> Result<()> {
     flags.check()?;
-    let configured = ca::config::from_flags(flags.ca_cfg.as_deref(), flags.hsm_cfg.as_deref())?;
+    let configured = match ca::config::Source::from_flags(flags)? {
+        Some(source) => {
+            Some(source.load().await?.into_iter().map(|(label, it)| (label, Arc::new(it.current))).collect())
+        }
+        None => None,
+    };
     let default_issuer = flags.default_issuer.as_deref().map(DefaultIssuer::load).transpose()?;
 
     let process = Process::start(PROGRAM, &flags.process(), clock).await?;
@@ -76,7 +82,13 @@ impl Program<'_> {
             self.process.finish_starting();
             pending().await
         };
-        tokio::select! { outcome = self.stand(authority, election) => outcome, never = vet => never }
+        let (_sender, authorities) = tokio::sync::watch::channel(Arc::new(authority.clone()));
+        tokio::select! {
+            biased;
+            error = injection::serve(&self.process, self.flags, authorities) => Err(error),
+            outcome = self.stand(authority, election) => outcome,
+            never = vet => never,
+        }
     }
 
     /// Stands by and leads in turn, until shutdown.
@@ -171,12 +183,15 @@ impl Program<'_> {
         let operator = self.flags.enable_operator;
         let mut watches = cluster.follow(client, operator);
 
+        let (_sender, authorities) = tokio::sync::watch::channel(Arc::new(authority));
         let context = Arc::new(Context {
             client: client.clone(),
             clock: clock.clone(),
             events: self.events.clone(),
             metrics: self.metrics.clone(),
-            authority,
+            authorities,
+            audience: Default::default(),
+            pods: injection::Pods::new(&self.process, self.flags, certificate_queue.clone()),
             cluster,
             cluster_domain: self.flags.cluster_domain.clone(),
         });
@@ -201,6 +216,15 @@ impl Program<'_> {
             self.metrics.describe(&context.cluster);
             tokio::join!(
                 operate,
+                async {
+                    if operator {
+                        tokio::join!(
+                            injection::run(&term, &self.flags.injection),
+                            ingress::run(&term, &self.flags.ingress),
+                            restart::run(&term, &self.flags.restart)
+                        );
+                    }
+                },
                 pod::run(&term, pod_signer),
                 general::run(&term, csr_signer, &pod_signer.pod_agent_user),
             )

@@ -28,6 +28,9 @@ pub(crate) fn needed(
             Right::to::<Secret>(&["get", "list", "watch", "create", "patch"]),
             Right::to::<ConfigMap>(&["get", "list", "watch", "create", "patch", "delete"]),
         ]);
+        rights.extend(flags.injection.rights());
+        rights.extend(flags.ingress.rights());
+        rights.extend(flags.restart.rights());
     } else if embedded {
         rights.push(Right::to::<Secret>(&["get", "list", "create"]));
     }

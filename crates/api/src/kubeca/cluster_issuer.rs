@@ -5,6 +5,7 @@ use kube::{CustomResource, KubeSchema};
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
+use super::Rotation;
 use super::rules::{DNS_SUBDOMAIN, duration_of_at_least};
 
 const EXPOSES_ITS_DEFAULT: &str = "!has(self.defaultProfile) || size(self.defaultProfile) == 0 \
@@ -129,7 +130,7 @@ pub struct ClusterIssuerStatus {
     /// The signing CA and any further intermediates, as PEM.
     pub ca_certificate: Option<String>,
 
-    /// The root that clients should trust, as PEM.
+    /// The root that clients should trust, as PEM. There are several during a rotation.
     pub root_certificate: Option<String>,
 
     /// The earliest end of any certificate in the chain.
@@ -137,6 +138,9 @@ pub struct ClusterIssuerStatus {
 
     /// The profiles on offer, by name.
     pub profiles: Option<Vec<ProfileStatus>>,
+
+    /// Present while the CA is being replaced.
+    pub rotation: Option<Rotation>,
 }
 
 /// A profile on offer.

@@ -10,6 +10,8 @@ pub const ADOPT: &str = "kubeca.effectivesecurity/adopt";
 
 /// On a Certificate, each change renews once. On its Secret, the value that was served.
 pub const RENEW_REQUESTED: &str = "kubeca.effectivesecurity/renew-requested";
+/// On the embedded CA's Secret, each new value rotates the root.
+pub const ROTATE_REQUESTED: &str = "kubeca.effectivesecurity/rotate-requested";
 /// `namespace/name` of a Secret's Certificate.
 pub const CERTIFICATE: &str = "kubeca.effectivesecurity/certificate";
 /// The ClusterIssuer behind a Secret or a bundle ConfigMap.

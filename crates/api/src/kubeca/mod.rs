@@ -6,6 +6,7 @@
 mod certificate;
 mod cluster_issuer;
 pub mod keys;
+mod rotation;
 mod rules;
 
 pub use certificate::{
@@ -15,6 +16,7 @@ pub use certificate::{
 pub use cluster_issuer::{
     CaBundle, ClusterIssuer, ClusterIssuerSpec, ClusterIssuerStatus, Policy, ProfileStatus, Spiffe,
 };
+pub use rotation::{Rotation, RotationPhase};
 
 /// The API group.
 pub const GROUP: &str = "kubeca.effectivesecurity";

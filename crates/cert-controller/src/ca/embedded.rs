@@ -20,7 +20,7 @@ use tracing::info;
 
 use super::{Authority, Ca, CaKey, Fields, Profile};
 
-const LABEL: &str = "kubeca.svc";
+pub(super) const LABEL: &str = "kubeca.svc";
 const ROOT_CERTIFICATE: &str = "root.crt";
 const ROOT_KEY: &str = "root.key";
 const INTERMEDIATE_CERTIFICATE: &str = "intermediate.crt";
@@ -144,7 +144,7 @@ fn open(secret: &Object<Secret>, key: &Key) -> Result<Authority, Error> {
     open().map_err(|cause| Error::Damaged { secret: key.clone(), cause })
 }
 
-fn profiles() -> Result<Vec<Profile>> {
+pub(super) fn profiles() -> Result<Vec<Profile>> {
     let dns = Fields { dns: true, ..Fields::default() };
     let uri = Fields { uri: true, ..Fields::default() };
     let all = Fields { ip: true, uri: true, ..dns };

@@ -2,14 +2,18 @@
 
 pub(crate) mod config;
 pub(crate) mod embedded;
+mod key;
 mod profile;
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use anyhow::{Result, ensure};
-use pki::{Certificate, Chain, Copied, Digest, Links, PrivateKey, PublicKey, Template};
+use api::kubeca::Rotation;
+use pki::{Certificate, Chain, Copied, Links, PublicKey, Template};
+use tokio::sync::watch;
 
+pub(crate) use self::key::CaKey;
 pub(crate) use self::profile::{Fields, NameRule, Profile};
 
 /// In one certificate. Public CAs stop at 100, and TLS stacks at about 100 kB of certificates.
@@ -18,32 +22,27 @@ pub(crate) const MAX_NAMES: usize = 1000;
 /// The CAs, by the label that a ClusterIssuer names.
 pub(crate) type Authority = BTreeMap<String, Arc<Ca>>;
 
-/// Where a CA's key lives. A key gets only a digest and may take its time, as one in an HSM or KMS needs.
-#[derive(Debug)]
-pub(crate) enum CaKey {
-    /// In this process.
-    Local(PrivateKey),
-}
+/// The CAs as they change.
+pub(crate) type Authorities = watch::Receiver<Arc<Authority>>;
 
-impl CaKey {
-    fn public(&self) -> &PublicKey {
-        match self {
-            Self::Local(key) => key.public(),
-        }
-    }
+/// The CAs that files or the embedded CA's Secret offer, by label.
+pub(crate) type Lineup = BTreeMap<String, Candidates>;
 
-    async fn sign(&self, digest: &Digest) -> Result<Vec<u8>, pki::Error> {
-        match self {
-            Self::Local(key) => key.sign(digest),
-        }
-    }
+#[derive(Clone, Debug)]
+pub(crate) struct Candidates {
+    pub(crate) current: Ca,
+    /// Its successor, with the same label and profiles.
+    pub(crate) next: Option<Ca>,
 }
 
 /// One signing CA and the profiles that it serves.
-#[derive(Debug)]
+#[derive(Clone, Debug)]
 pub(crate) struct Ca {
     pub(crate) label: String,
     pub(crate) chain: Chain,
+    /// What clients must trust, as PEM: the chain's root, and others during a rotation.
+    pub(crate) roots: String,
+    pub(crate) rotation: Option<Rotation>,
     pub(crate) profiles: BTreeMap<String, Arc<Profile>>,
     pub(crate) links: Links,
     /// Whether a request's extensions that a profile does not allow are left out, rather than refused.
@@ -59,7 +58,8 @@ impl Ca {
             "the key does not belong to the CA's certificate"
         );
         let (label, profiles, links) = (label.to_owned(), BTreeMap::new(), Links::default());
-        Ok(Self { label, chain, profiles, links, omits_extensions: false, key })
+        let roots = chain.root_pem().to_owned();
+        Ok(Self { label, chain, roots, rotation: None, profiles, links, omits_extensions: false, key })
     }
 
     pub(crate) fn serve(&mut self, profile: Arc<Profile>) {

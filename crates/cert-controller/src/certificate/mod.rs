@@ -20,8 +20,9 @@ mod tests;
 mod throttle;
 
 use api::kubeca::{Certificate, CertificateSpec, CertificateStatus, ClusterIssuerSpec, keys};
-use common::metadata::annotation;
+use common::metadata::{annotation, controller};
 use common::{Key, Object};
+use k8s_openapi::apimachinery::pkg::apis::meta::v1::OwnerReference;
 
 pub(crate) use self::reconciler::{CONTROLLER_NAME, DEFAULT_MAX_CONCURRENT_RECONCILES, Reconciler};
 pub(crate) use self::secret::Stored;
@@ -30,7 +31,9 @@ use crate::resource::{self, Identity};
 /// What is cached of a Certificate.
 #[derive(Debug)]
 pub(crate) struct Declared {
-    identity: Identity,
+    pub(crate) identity: Identity,
+    /// What made it, if that was not a person.
+    pub(crate) controller: Option<Box<OwnerReference>>,
     /// Empty if it could not be read.
     pub(crate) spec: CertificateSpec,
     /// Why the spec could not be read.
@@ -47,6 +50,7 @@ impl Declared {
             serde_json::to_vec(&(&metadata.annotations, &metadata.owner_references)).unwrap_or_default();
         Self {
             identity: Identity::of(&object),
+            controller: metadata.owner_references.as_deref().and_then(controller).cloned().map(Box::new),
             flaw: spec.as_ref().err().cloned(),
             spec: spec.unwrap_or_default(),
             renew_request: given(annotation(metadata, keys::RENEW_REQUESTED)).map(str::to_owned),

@@ -1,6 +1,7 @@
 //! Gathers from the caches what a plan depends on.
 
 use std::sync::Arc;
+use std::task::Poll;
 
 use common::Key;
 
@@ -12,6 +13,13 @@ use crate::cluster::Context;
 pub(super) fn observe<'a>(context: &'a Context, key: &'a Key) -> Option<Observed<'a>> {
     let cluster = &context.cluster;
     let declared = cluster.certificates.get(key).filter(|declared| !declared.identity.deleting)?;
+    let account = match declared.controller.as_ref().filter(|it| it.api_version == "v1" && it.kind == "Pod") {
+        None => None,
+        Some(pod) => match context.pods.account_of(key, &declared, pod) {
+            Poll::Ready(account) => account,
+            Poll::Pending => return None,
+        },
+    };
     let issuers = cluster.issuers.all();
     let services = declared
         .services(key)
@@ -31,7 +39,8 @@ pub(super) fn observe<'a>(context: &'a Context, key: &'a Key) -> Option<Observed
             .iter()
             .filter_map(|(_, issuer)| issuer.trust_domain().map(str::to_owned))
             .collect(),
-        authority: &context.authority,
+        authority: context.authority(),
+        account,
         cluster_domain: &context.cluster_domain,
         declared,
     };

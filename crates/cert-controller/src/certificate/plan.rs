@@ -25,11 +25,13 @@ pub(super) struct Observed<'a> {
     /// Another Certificate that the Secret names, and that names the Secret.
     pub(super) rival: Option<Key>,
     pub(super) issuer: Option<Arc<Issuer>>,
+    /// The ServiceAccount of the Pod that it is for.
+    pub(super) account: Option<String>,
     pub(super) namespace: Arc<Namespace>,
     /// Those of the named Services that exist.
     pub(super) services: BTreeMap<Key, Arc<Service>>,
     pub(super) trust_domains: Vec<String>,
-    pub(super) authority: &'a Authority,
+    pub(super) authority: Arc<Authority>,
     pub(super) cluster_domain: &'a str,
 }
 

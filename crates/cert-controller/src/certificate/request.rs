@@ -41,7 +41,7 @@ pub(super) fn resolve(seen: &Observed<'_>, now: Timestamp) -> Result<Request, Re
     let issuer = seen.issuer.as_ref().ok_or_else(|| {
         Refusal::IssuerNotReady(format!("ClusterIssuer {name:?} does not exist; set spec.issuerRef.name to one that `kubectl get cissuer` lists"))
     })?;
-    let offer = issuer.offer(seen.authority, now);
+    let offer = issuer.offer(&seen.authority, now);
     let offer =
         offer.map_err(|why| Refusal::IssuerNotReady(format!("ClusterIssuer {name} is not ready: {why}")))?;
     under(&offer, seen).map_err(Refusal::PolicyViolation)
@@ -54,7 +54,7 @@ fn under(offer: &Offer<'_>, seen: &Observed<'_>) -> Result<Request, String> {
     profile.check_kinds(&names)?;
     let requester = Requester {
         object: seen.key,
-        account: None,
+        account: seen.account.as_deref(),
         namespace_labels: &seen.namespace.labels,
         cluster_domain: seen.cluster_domain,
         trust_domains: &seen.trust_domains,

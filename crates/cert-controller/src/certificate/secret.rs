@@ -190,7 +190,7 @@ impl Target<'_> {
         let chain = &self.request.ca.chain;
         for (name, digest, pem) in [
             (CHAIN_FILE, stored.map(|stored| stored.chain_digest), self.leaf.to_pem() + chain.pem()),
-            (ROOT_FILE, stored.map(|stored| stored.root_digest), chain.root_pem().to_owned()),
+            (ROOT_FILE, stored.map(|stored| stored.root_digest), self.request.ca.roots.clone()),
         ] {
             if digest != Some(sha256(pem.as_bytes())) {
                 edit.set_file(name, pem);

@@ -19,10 +19,12 @@ use tokio::task::JoinSet;
 pub(crate) use self::summaries::{Namespace, Service};
 pub(crate) use self::wiring::OwnWrite;
 use self::wiring::Wiring;
-use crate::ca::Authority;
+use crate::ca::{Authorities, Authority};
 use crate::certificate::{Declared, Stored};
+use crate::injection::Pods;
 use crate::issuer::{Bundle, Issuer};
 use crate::metrics::Metrics;
+use crate::rotation::Audience;
 
 /// What the reconcilers share during one term as the leader.
 pub(crate) struct Context {
@@ -30,9 +32,18 @@ pub(crate) struct Context {
     pub(crate) clock: Clock,
     pub(crate) events: Recorder,
     pub(crate) metrics: Metrics,
-    pub(crate) authority: Authority,
+    pub(crate) authorities: Authorities,
+    pub(crate) audience: Audience,
+    pub(crate) pods: Pods,
     pub(crate) cluster: Arc<Cluster>,
     pub(crate) cluster_domain: String,
+}
+
+impl Context {
+    /// The CAs as they are now.
+    pub(crate) fn authority(&self) -> Arc<Authority> {
+        self.authorities.borrow().clone()
+    }
 }
 
 pub(crate) struct Cluster {

@@ -37,7 +37,7 @@ pub(crate) enum Unready {
     ProfileNotFound { field: &'static str, label: String, name: String, served: Vec<String> },
     #[error("{0}")]
     InvalidPolicy(String),
-    #[error("the CA's chain ended at {0}; renew the CA and restart the controller")]
+    #[error("the CA's chain ended at {0}; renew the CA")]
     CaExpired(Timestamp),
 }
 

@@ -44,13 +44,14 @@ impl Reconciler {
             return Ok(Next::OnChange);
         };
         let now = context.clock.now();
-        let offer = issuer.offer(&context.authority, now);
+        let authority = context.authority();
+        let offer = issuer.offer(&authority, now);
         let report = status::report(&issuer, &offer, now);
         let pass = Pass { context, key: &key, issuer: &issuer, is_current: OnceCell::new() };
         let mut outcome = pass.write_status(&report).await;
         // An unready issuer leaves its bundles alone: what it has issued is still in use.
         if let Ok(offer) = &offer {
-            outcome = outcome.and(pass.keep_bundles(offer.ca.chain.root_pem(), &mut reported).await);
+            outcome = outcome.and(pass.keep_bundles(&offer.ca.roots, &mut reported).await);
         }
         let next = match report.next {
             Next::At(time) if !reported.is_empty() => Next::At(time.min(now + CONFLICT_RETRY)),

@@ -48,9 +48,10 @@ fn ready(offer: &Offer<'_>, now: Timestamp) -> Report {
         conditions: Vec::new(),
         issuer_key_id: Some(chain.key_id().to_owned()),
         ca_certificate: Some(chain.pem().to_owned()),
-        root_certificate: Some(chain.root_pem().to_owned()),
+        root_certificate: Some(offer.ca.roots.clone()),
         ca_not_after: Some(api_time(chain.not_after())),
         profiles: Some(profiles.collect()),
+        rotation: offer.ca.rotation.clone(),
     };
     let end = chain.not_after();
     let longest = offer.profiles().map(|profile| offer.longest_lifetime(profile)).max().unwrap_or_default();

@@ -12,27 +12,7 @@ mod surroundings;
 mod testing;
 mod workload;
 
-use std::sync::Arc;
-
-use common::process::Process;
-use common::workqueue::{self, Queue, Worker};
 use common::{ApiError, preflight::Right};
-
-use crate::cluster::Context;
-
-/// What a signer runs on, for one term as the leader.
-pub(crate) struct Term<'a> {
-    pub(crate) context: &'a Arc<Context>,
-    pub(crate) process: &'a Process,
-    pub(crate) metrics: &'a workqueue::Metrics,
-    pub(crate) concurrency: usize,
-}
-
-impl Term<'_> {
-    fn queue(&self, name: &'static str) -> (Queue, Worker) {
-        workqueue::new(name, self.process.clock.clone(), self.metrics.clone())
-    }
-}
 
 /// Why a request stays pending.
 #[derive(Debug, thiserror::Error)]

@@ -66,15 +66,44 @@ struct Aia {
     other: Map<String, Value>,
 }
 
-/// The CAs that the flags configure, or `None` if they leave it to the embedded CA.
-pub(crate) fn from_flags(ca_cfg: Option<&Path>, hsm_cfg: Option<&str>) -> Result<Option<Authority>> {
+/// The files that the CAs come from.
+pub(crate) struct Source(PathBuf);
+
+/// Why the files give no CAs.
+#[derive(Debug, thiserror::Error)]
+#[error("{cause:#}")]
+pub(crate) struct LoadError {
+    cause: anyhow::Error,
+    /// An HSM or KMS is out of reach, so the same files may load later.
+    pub(crate) is_transient: bool,
+}
+
+impl Source {
+    /// `None` if the flags leave it to the embedded CA.
+    pub(crate) fn from_flags(flags: &crate::flags::Flags) -> Result<Option<Self>> {
+        Ok(from_flags(flags.ca_cfg.as_deref(), flags.hsm_cfg.as_deref())?.map(Self))
+    }
+
+    pub(crate) async fn load(&self) -> Result<super::Lineup, LoadError> {
+        let authority = load(&self.0).map_err(|cause| LoadError { cause, is_transient: false })?;
+        let only = |ca: Arc<Ca>| super::Candidates { current: (*ca).clone(), next: None };
+        Ok(authority.into_iter().map(|(label, ca)| (label, only(ca))).collect())
+    }
+
+    /// Whether a file differs from what the last load read or failed to read. INTERFACE ONLY.
+    pub(crate) fn has_changed(&self) -> bool {
+        false
+    }
+}
+
+fn from_flags(ca_cfg: Option<&Path>, hsm_cfg: Option<&str>) -> Result<Option<PathBuf>> {
     if let Some(file) = hsm_cfg.filter(|file| !matches!(*file, "" | "inmem" | DEFAULT_HSM_CONFIG)) {
         bail!("--hsm-cfg {file}: keys in an HSM or KMS are not supported; use PEM keys and drop the flag");
     }
     // A file at the default path that cannot be read must not turn into a different CA.
     let default = Path::new(DEFAULT_CA_CONFIG);
     let absent = default.symlink_metadata().is_err_and(|error| error.kind() == std::io::ErrorKind::NotFound);
-    ca_cfg.or((!absent).then_some(default)).map(load).transpose()
+    Ok(ca_cfg.or((!absent).then_some(default)).map(Path::to_owned))
 }
 
 fn load(file: &Path) -> Result<Authority> {

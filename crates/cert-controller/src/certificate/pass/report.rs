@@ -92,7 +92,7 @@ impl Pass<'_> {
     /// Only names that exist become labels, so that a tenant cannot make series without end.
     fn count(&self, trigger: &str, result: &str) {
         let issuer = self.seen.issuer.as_ref().map(|issuer| &issuer.spec);
-        let ca = issuer.and_then(|issuer| self.context.authority.get(&issuer.issuer_label));
+        let ca = issuer.and_then(|issuer| self.seen.authority.get(&issuer.issuer_label));
         let profile = self
             .seen
             .declared

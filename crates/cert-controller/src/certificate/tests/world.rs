@@ -48,7 +48,8 @@ impl World {
             namespace: Arc::default(),
             services: BTreeMap::from([(Key::new("shop", "db"), service)]),
             trust_domains: Vec::new(),
-            authority: &AUTHORITY,
+            authority: Arc::new(AUTHORITY.clone()),
+            account: None,
             cluster_domain: "cluster.local",
         }
     }

@@ -25,9 +25,10 @@ use self::flags::Mode;
 use super::backlog::Delays;
 use super::surroundings::Surroundings;
 use super::workload::Workload;
-use super::{Delay, Term, brief, csr};
+use super::{Delay, brief, csr};
 use crate::ca::{Ca, Profile};
 use crate::cluster::Context;
+use crate::term::Term;
 
 /// Signs until shutdown, if the flags say so.
 pub(crate) async fn run(term: &Term<'_>, flags: &Flags, agent: &str) {
@@ -43,7 +44,7 @@ pub(crate) async fn run(term: &Term<'_>, flags: &Flags, agent: &str) {
     let (context, listed, agent) = (term.context.clone(), flags.clone(), agent.to_owned());
     let requests = csr::Requests::new(&term.context.client, queue.clone(), move |request| {
         csr::username(request) != agent
-            && resolve(&context, request).is_some_and(|(signer, ..)| listed.lists(&signer))
+            && resolve(&context.authority(), request).is_some_and(|(signer, ..)| listed.lists(&signer))
     });
     let signer = Arc::new(Reconciler {
         context: term.context.clone(),
@@ -59,9 +60,12 @@ pub(crate) async fn run(term: &Term<'_>, flags: &Flags, agent: &str) {
 }
 
 /// The request's signer, if one of our CAs serves it.
-fn resolve<'a>(context: &'a Context, request: &Object<Any>) -> Option<(Signer, &'a Ca, &'a Profile)> {
+fn resolve<'a>(
+    authority: &'a crate::ca::Authority,
+    request: &Object<Any>,
+) -> Option<(Signer, &'a Ca, &'a Profile)> {
     let signer = Signer::parse(csr::signer_name(request))?;
-    let ca = context.authority.get(&signer.label)?;
+    let ca = authority.get(&signer.label)?;
     let profile = ca.profiles.get(&signer.profile)?;
     Some((signer, ca, profile))
 }
@@ -94,7 +98,8 @@ impl Reconciler {
 
     async fn serve(&self, mut request: Object<Any>) -> Result<(), Delay> {
         let Context { clock, events, metrics, .. } = &*self.context;
-        let Some((signer, ca, profile)) = resolve(&self.context, &request) else { return Ok(()) };
+        let authority = self.context.authority();
+        let Some((signer, ca, profile)) = resolve(&authority, &request) else { return Ok(()) };
         let content = match csr::content(&request) {
             Ok(content) => content,
             Err(error) => return self.refuse(&request, FAILED, error.to_string()).await,
@@ -153,7 +158,8 @@ impl Reconciler {
         request: &Object<Any>,
         content: &SigningRequest,
     ) -> Result<Judgement, Delay> {
-        let Context { client, clock, authority, cluster_domain, .. } = &*self.context;
+        let Context { client, clock, cluster_domain, .. } = &*self.context;
+        let authority = &self.context.authority();
         let Some(account) = approval::account(csr::username(request)) else {
             return Ok(Judgement::Deny(format!("{} is not a ServiceAccount", csr::username(request))));
         };

@@ -32,10 +32,11 @@ impl Publisher {
     pub(super) fn new(context: &Context, flags: &Flags, namespace: &str, queue: Queue) -> Arc<Self> {
         let map_key = Key::new(namespace, TRUST_BUNDLES);
         let (mut wanted, mut files) = (BTreeMap::new(), BTreeMap::new());
-        for ca in flags.pod_signer_domains.iter().filter_map(|label| context.authority.get(label)) {
+        let authority = context.authority();
+        for ca in flags.pod_signer_domains.iter().filter_map(|label| authority.get(label)) {
             for signer in ca.profiles.keys().filter_map(|name| Signer::parse(&format!("{}/{name}", ca.label)))
             {
-                let roots = ca.chain.root_pem();
+                let roots = &ca.roots;
                 let spec = ClusterTrustBundleSpec {
                     signer_name: signer.to_string(),
                     trust_bundle: roots.to_owned(),

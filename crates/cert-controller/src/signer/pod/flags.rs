@@ -46,7 +46,7 @@ pub(crate) struct Flags {
 
     /// Sign without the admission policy, although one node can then get the identities of another's pods
     #[arg(long)]
-    pub(super) no_policy_check: bool,
+    pub(crate) no_policy_check: bool,
 }
 
 impl Flags {

@@ -24,7 +24,7 @@ use tracing::warn;
 use self::bundles::Publisher;
 pub(crate) use self::flags::Flags;
 use self::reconciler::Reconciler;
-use super::Term;
+use crate::term::Term;
 
 const RIGHTS_RETRY: Duration = Duration::from_secs(30);
 const FIRST_BACKOFF: Duration = Duration::from_millis(250);

@@ -142,7 +142,8 @@ impl Reconciler {
 
     /// The Pod is always read live. That costs one request, where a cache would hold the cluster's every Pod.
     async fn decide(&self, claim: &Claim) -> Result<Grant, Objection> {
-        let Context { client, clock, cluster, authority, cluster_domain, .. } = &*self.context;
+        let Context { client, clock, cluster, cluster_domain, .. } = &*self.context;
+        let authority = &self.context.authority();
         let policy_since =
             self.admission.as_ref().map(Admission::in_force_since).transpose().map_err(Objection::Delayed)?;
         let namespace = claim.pod.namespace();
