@@ -190,6 +190,7 @@ impl Program<'_> {
             events: self.events.clone(),
             metrics: self.metrics.clone(),
             authorities,
+            lane: Default::default(),
             audience: Default::default(),
             pods: injection::Pods::new(&self.process, self.flags, certificate_queue.clone()),
             cluster,
@@ -199,6 +200,9 @@ impl Program<'_> {
             certificate::Reconciler::new(context.clone(), certificate_queue),
             issuer::Reconciler::new(context.clone()),
         );
+        if operator {
+            issuers.join_audience();
+        }
         let concurrency = self.flags.max_concurrent_reconciles.into();
         let operate = async move {
             if operator {

@@ -169,6 +169,11 @@ impl Certificate {
         &self.public_key
     }
 
+    /// Whether both have one subject and key, so that each verifies what the other has signed.
+    pub fn is_same_ca(&self, other: &Self) -> bool {
+        self.subject == other.subject && self.public_key.is(&other.public_key)
+    }
+
     /// Its key usages and extended key usages.
     pub fn usages(&self) -> Usages {
         self.usages

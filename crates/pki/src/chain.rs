@@ -87,6 +87,11 @@ impl Chain {
         if self.path.len() > 1 { &self.pem } else { "" }
     }
 
+    /// The last certificate on the path.
+    pub fn root(&self) -> &Certificate {
+        self.path.last().unwrap_or(self.signer())
+    }
+
     /// What clients trust.
     pub fn root_pem(&self) -> &str {
         &self.root_pem
@@ -146,6 +151,13 @@ impl Chain {
             Ok((!context.verify_cert()?).then(|| context.error().to_string()))
         })?;
         refusal.map_or(Ok(()), |why| Err(Error::NotPermitted(why)))
+    }
+}
+
+impl Certificate {
+    /// Whether `child` names this certificate as its issuer, and bears its signature.
+    pub fn is_parent_of(&self, child: &Self) -> bool {
+        is_parent(self, child)
     }
 }
 

@@ -18,6 +18,7 @@ mod status;
 #[cfg(test)]
 mod tests;
 mod throttle;
+pub(crate) mod trust;
 
 use api::kubeca::{Certificate, CertificateSpec, CertificateStatus, ClusterIssuerSpec, keys};
 use common::metadata::{annotation, controller};

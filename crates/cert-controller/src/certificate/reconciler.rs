@@ -30,9 +30,10 @@ impl Reconciler {
 
     /// Brings one Certificate's Secret and status up to date. Only what may pass on a retry is an error.
     pub(crate) async fn reconcile(self: Arc<Self>, key: Key) -> Result<Next, Error> {
+        let turn = self.context.lane.take_turn(&key);
         let remembered = lock(&self.memories).remove(&key);
         let Some(seen) = observe(&self.context, &key) else { return Ok(Next::OnChange) };
-        let (next, memory) = pass::run(&self.context, &self.keys, seen, remembered).await;
+        let (next, memory) = pass::run(&self.context, &self.keys, seen, remembered, turn).await;
         lock(&self.memories).insert(key.clone(), memory);
         next
     }

@@ -20,7 +20,7 @@ use super::request::Request;
 pub(super) const TYPE: &str = "kubernetes.io/tls";
 pub(super) const KEY_FILE: &str = "tls.key";
 const CHAIN_FILE: &str = "tls.crt";
-const ROOT_FILE: &str = "ca.crt";
+pub(super) const ROOT_FILE: &str = "ca.crt";
 /// The API server allows an object 256 KiB of annotations, and we add some.
 const MAX_TEMPLATE_BYTES: usize = 128 << 10;
 
@@ -85,6 +85,11 @@ impl Stored {
     /// The certificate, if its key is there too.
     pub(super) fn leaf(&self) -> Option<&Certificate> {
         if let Content::Leaf(leaf) = &self.content { Some(leaf) } else { None }
+    }
+
+    /// Whether its `ca.crt` is exactly `pem`.
+    pub(super) fn has_roots(&self, pem: &str) -> bool {
+        self.root_digest == sha256(pem.as_bytes())
     }
 
     /// The other Certificate in its namespace that it says it belongs to.

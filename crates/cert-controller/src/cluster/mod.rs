@@ -24,7 +24,7 @@ use crate::certificate::{Declared, Stored};
 use crate::injection::Pods;
 use crate::issuer::{Bundle, Issuer};
 use crate::metrics::Metrics;
-use crate::rotation::Audience;
+use crate::rotation::{Audience, Lane};
 
 /// What the reconcilers share during one term as the leader.
 pub(crate) struct Context {
@@ -34,6 +34,7 @@ pub(crate) struct Context {
     pub(crate) metrics: Metrics,
     pub(crate) authorities: Authorities,
     pub(crate) audience: Audience,
+    pub(crate) lane: Lane,
     pub(crate) pods: Pods,
     pub(crate) cluster: Arc<Cluster>,
     pub(crate) cluster_domain: String,
@@ -71,8 +72,11 @@ impl Cluster {
         let secrets = Cache::new(move |key, old, new| to.on_secret(key, old, new));
         let (to, all_issuers) = (wiring.clone(), issuers.clone());
         let bundles = Cache::new(move |key, _, new| to.on_bundle(key, new, &all_issuers));
-        let (to, all_certificates) = (wiring.clone(), certificates.clone());
-        let namespaces = Cache::new(move |key, old, new| to.on_namespace(key, old, new, &all_certificates));
+        let (to, all_certificates, all_issuers) = (wiring.clone(), certificates.clone(), issuers.clone());
+        let namespaces = Cache::new(move |key, old, new| {
+            to.on_selection(old, new, &all_issuers);
+            to.on_namespace(key, old, new, &all_certificates);
+        });
         let to = wiring.clone();
         let services = Cache::new(move |key, old, new| to.on_service(key, old, new));
         let to = wiring.clone();

@@ -133,6 +133,21 @@ impl Wiring {
         }
     }
 
+    /// Wakes the issuers whose bundle a namespace gains or loses by its labels.
+    pub(super) fn on_selection(
+        &self,
+        old: Option<&Namespace>,
+        new: Option<&Namespace>,
+        issuers: &Cache<Issuer>,
+    ) {
+        for (name, issuer) in issuers.all() {
+            let [was, is] = [old, new].map(|it| it.is_some_and(|namespace| issuer.reach.selects(namespace)));
+            if was != is {
+                self.issuer_queue.wake(name);
+            }
+        }
+    }
+
     pub(super) fn on_namespace(
         &self,
         key: &Key,

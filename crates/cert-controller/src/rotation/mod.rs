@@ -2,3 +2,5 @@
 #![allow(dead_code)]
 mod audience;
 pub(crate) use self::audience::Audience;
+mod lane;
+pub(crate) use self::lane::{Lane, Turn};

@@ -1,6 +1,7 @@
 //! Carries out the plan for one Certificate.
 
 mod report;
+mod roots;
 
 use std::sync::Arc;
 use std::time::Instant;
@@ -12,7 +13,6 @@ use common::{ApiError, Object};
 use jiff::Timestamp;
 use pki::PrivateKey;
 
-use super::Declared;
 use super::issuance::{self, Error, Signed};
 use super::key_maker::{KeyMaker, Order};
 use super::observe::see_secret;
@@ -23,7 +23,9 @@ use super::request::Request;
 use super::secret::{KEY_FILE, Stored, TYPE, Target};
 use super::status::{self, Outcome};
 use super::throttle::Throttle;
+use super::{Declared, trust};
 use crate::cluster::Context;
+use crate::rotation::Turn;
 
 /// What passes over one Certificate leave for the next. Losing it costs at most one more signature.
 #[derive(Default)]
@@ -35,6 +37,8 @@ pub(super) struct Memory {
     overruled: bool,
     /// The request for a renewal as of our last write. A new one is let past the throttle.
     renew_request: Option<String>,
+    /// It has had its turn in the lane for a write that is not made yet, so retries keep to their backoff.
+    had_turn: bool,
     key_order: Option<Order>,
     unstored: Option<Box<Signed>>,
     reissues: Throttle<3>,
@@ -48,12 +52,13 @@ pub(super) async fn run(
     keys: &KeyMaker,
     seen: Observed<'_>,
     remembered: Option<Box<Memory>>,
+    turn: Option<Turn>,
 ) -> (Result<Next, Error>, Box<Memory>) {
     let uid = &seen.declared.identity.uid;
     let remembered = remembered.filter(|memory| memory.uid == *uid);
     let is_new = remembered.is_none() && seen.declared.status.conditions.is_empty();
     let memory = remembered.unwrap_or_else(|| Box::new(Memory { uid: uid.clone(), ..Memory::default() }));
-    let mut pass = Pass { context, keys, seen, memory, stored_key: None, failure: None, pause: None };
+    let mut pass = Pass { context, keys, seen, memory, turn, stored_key: None, failure: None, pause: None };
     (pass.run(is_new).await, pass.memory)
 }
 
@@ -62,6 +67,7 @@ struct Pass<'a> {
     keys: &'a KeyMaker,
     seen: Observed<'a>,
     memory: Box<Memory>,
+    turn: Option<Turn>,
     /// The key file of the Secret as it was read live.
     stored_key: Option<Vec<u8>>,
     /// What went wrong in this pass, to be reported and then retried with backoff.
@@ -73,7 +79,14 @@ struct Pass<'a> {
 impl Pass<'_> {
     async fn run(&mut self, is_new: bool) -> Result<Next, Error> {
         let is_cached = self.seen.stored.is_some();
-        let outcome = match self.plan() {
+        let plan = self.plan();
+        if trust::can_wait(&self.seen, &plan, self.context.clock.now())
+            && !self.is_fight()
+            && !self.claim_turn()
+        {
+            return Ok(Next::At(trust::waits_until(&self.seen.declared)));
+        }
+        let outcome = match plan {
             Plan::Keep(request, edit) if edit.is_empty() => self.apply(Plan::Keep(request, edit)).await?,
             Plan::Refuse(refusal) if is_cached || status::stands(&self.seen.declared.status, &refusal) => {
                 self.apply(Plan::Refuse(refusal)).await?
@@ -87,7 +100,14 @@ impl Pass<'_> {
             Plan::Issue(_, trigger) => return self.run_on_live_state(Some(trigger)).await,
             _ => return self.run_on_live_state(None).await,
         };
-        self.report(outcome).await
+        self.finish(outcome).await
+    }
+
+    async fn finish(&mut self, outcome: Option<Outcome>) -> Result<Next, Error> {
+        let mended =
+            if matches!(outcome, Some(Outcome::Ready(..))) { Ok(()) } else { self.mend_roots().await };
+        let next = self.report(outcome).await?;
+        Ok(mended.map(|()| next)?)
     }
 
     /// A cache may lag, and holds no Secret without our label, so a write is decided again on live reads.
@@ -98,7 +118,7 @@ impl Pass<'_> {
             (Err(error), Some(trigger)) => Some(self.fail(trigger, error.into())),
             (Err(error), None) => return Err(error.into()),
         };
-        self.report(outcome).await
+        self.finish(outcome).await
     }
 
     /// False if the Certificate has changed, which will wake it again. It is read second: if
@@ -219,6 +239,12 @@ impl Pass<'_> {
     }
 
     async fn write(&mut self, edit: Edit) -> Result<(), ApiError> {
+        self.put(edit).await?;
+        self.settle();
+        Ok(())
+    }
+
+    async fn put(&mut self, edit: Edit) -> Result<(), ApiError> {
         let Context { client, cluster, .. } = self.context;
         let (key, ticket) = (self.seen.secret(), cluster.secrets.ticket());
         let mut own_write = cluster.own_write(self.seen.key);
@@ -236,7 +262,6 @@ impl Pass<'_> {
         let stored = cached.unwrap_or_else(|| Arc::new(Stored::summarise(&written)));
         cluster.secrets.write_through(ticket, written, |_| stored.clone());
         see_secret(self.context, &mut self.seen, Some(stored));
-        self.settle();
         Ok(())
     }
 
@@ -249,6 +274,7 @@ impl Pass<'_> {
     }
 
     fn settle(&mut self) {
+        self.memory.had_turn = false;
         self.memory.settled = self.seen.stored.as_ref().map(|stored| stored.version.clone());
         self.memory.renew_request.clone_from(&self.seen.declared.renew_request);
     }

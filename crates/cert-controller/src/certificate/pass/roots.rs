@@ -1,0 +1,59 @@
+//! Takes a rotation's roots to a Secret that gets no new leaf now. Its workload still has peers to verify.
+
+use std::sync::Arc;
+
+use common::secret::{self, Edit};
+use common::{ApiError, Object};
+
+use super::Pass;
+use crate::certificate::observe::see_secret;
+use crate::certificate::secret::{ROOT_FILE, Stored};
+use crate::certificate::trust;
+
+impl Pass<'_> {
+    pub(super) async fn mend_roots(&mut self) -> Result<(), ApiError> {
+        let Some(roots) = self.lacking_roots() else { return Ok(()) };
+        let (now, is_fight) = (self.context.clock.now(), self.is_fight());
+        if let Some(end) = self.memory.repairs.closed_until(now) {
+            self.pause = Some(self.pause.map_or(end, |other| other.min(end)));
+            return Ok(());
+        }
+        if !self.claim_turn() {
+            return Ok(());
+        }
+        let Some(live) = Object::read(&self.context.client, &self.seen.secret()).await? else {
+            return Ok(());
+        };
+        see_secret(self.context, &mut self.seen, Some(Arc::new(Stored::summarise(&live))));
+        let stored = secret::file(&live, ROOT_FILE).unwrap_or_default();
+        if self.lacking_roots().is_some() && trust::carries_on(&stored, &roots) {
+            let mut edit = Edit::default();
+            edit.set_file(ROOT_FILE, roots);
+            self.put(edit).await?;
+            self.memory.repairs.record(now);
+            if !is_fight {
+                self.settle();
+            }
+        }
+        self.memory.had_turn = false;
+        Ok(())
+    }
+
+    fn lacking_roots(&self) -> Option<String> {
+        let stored = self.seen.own_secret()?;
+        let label = trust::label_behind(&self.context.cluster, &self.seen.declared, stored)?;
+        let roots = &self.seen.authority.get(&label)?.roots;
+        (!stored.has_roots(roots)).then(|| roots.clone())
+    }
+
+    /// Whether a write that can wait may be made now. If not, the Certificate is woken when it may.
+    pub(super) fn claim_turn(&mut self) -> bool {
+        self.memory.had_turn |= self.turn.is_some();
+        match &mut self.turn {
+            Some(turn) => turn.spend(),
+            None if self.memory.had_turn => {}
+            None => self.context.lane.join(self.seen.key),
+        }
+        self.memory.had_turn
+    }
+}

@@ -1,0 +1,84 @@
+//! What a change of CA asks of a Secret, and whether that can wait for a turn in the rotation's lane.
+
+use std::sync::Arc;
+
+use api::kubeca::{READY, keys};
+use common::{Key, conditions};
+use jiff::Timestamp;
+use pki::Certificate;
+
+use super::plan::{Observed, Plan};
+use super::renewal::{self, Trigger};
+use super::{Declared, Stored};
+use crate::ca::Ca;
+use crate::cluster::Cluster;
+
+/// Whether `plan` only follows a change of CA, on a Secret that serves well in the meantime.
+pub(super) fn can_wait(seen: &Observed<'_>, plan: &Plan, now: Timestamp) -> bool {
+    let (declared, status) = (&seen.declared, &seen.declared.status);
+    let Some((stored, leaf)) = seen.stored.as_deref().and_then(|it| Some((it, it.leaf()?))) else {
+        return false;
+    };
+    let follows_the_ca = match plan {
+        Plan::Keep(request, _) => !stored.has_roots(&request.ca.roots),
+        // After a hard cut the roots differ too, and peers are about to refuse the leaf.
+        Plan::Issue(request, Trigger::CaChanged) => {
+            stored.has_roots(&request.ca.roots) && renewal::fits(request, leaf)
+        }
+        _ => false,
+    };
+    follows_the_ca
+        && conditions::find(&status.conditions, READY).is_some_and(|ready| {
+            ready.status == "True" && ready.observed_generation == Some(declared.identity.generation)
+        })
+        && status.serial_number == Some(leaf.serial_text())
+        && now < waits_until(declared)
+}
+
+/// When its own renewal overtakes a Certificate that waits.
+pub(super) fn waits_until(declared: &Declared) -> Timestamp {
+    let status = &declared.status;
+    status.renewal_time.as_ref().or(status.not_after.as_ref()).map_or(Timestamp::MIN, |time| time.0)
+}
+
+/// The label of the CA that filled a Secret, whatever its Certificate asks for now.
+pub(super) fn label_behind(cluster: &Cluster, declared: &Declared, stored: &Stored) -> Option<String> {
+    let issuer = stored.annotation(keys::ISSUER).and_then(|name| cluster.issuers.get(&Key::global(name)));
+    issuer.map(|issuer| issuer.spec.issuer_label.clone()).or_else(|| declared.status.issuer_label.clone())
+}
+
+/// Whether `roots` carry on from `stored`. After a hard cut they do not, and would disown the Secret's leaf.
+pub(super) fn carries_on(stored: &[u8], roots: &str) -> bool {
+    let [stored, roots] =
+        [stored, roots.as_bytes()].map(|pem| Certificate::all_from_pem(pem).unwrap_or_default());
+    stored.iter().any(|old| roots.iter().any(|new| old.is_same_ca(new)))
+}
+
+/// The Secrets that `ca` has filled, and that lack its roots.
+pub(crate) fn lacking_roots(cluster: &Cluster, ca: &Ca) -> Vec<String> {
+    let lacking = |(key, declared): (Key, Arc<Declared>)| {
+        let secret = declared.secret(&key);
+        let stored = cluster.secrets.get(&secret).filter(|it| it.claimant(&key).is_none())?;
+        (!stored.has_roots(&ca.roots) && label_behind(cluster, &declared, &stored)? == ca.label)
+            .then(|| format!("Secret {secret}"))
+    };
+    cluster.certificates.all().into_iter().filter_map(lacking).collect()
+}
+
+/// The Ready Certificates whose leaves are from an earlier key of `ca`.
+pub(crate) fn not_reissued(cluster: &Cluster, ca: &Ca) -> Vec<String> {
+    let all = cluster.certificates.all().into_iter().filter(|(_, declared)| {
+        let status = &declared.status;
+        conditions::is_true(&status.conditions, READY)
+            && status.issuer_label.as_ref() == Some(&ca.label)
+            && status.issuer_key_id.as_deref() != Some(ca.chain.key_id())
+    });
+    all.map(|(key, _)| format!("Certificate {key}")).collect()
+}
+
+/// The latest end after `floor` of a stored leaf that `ca` has really signed, or else `floor`.
+pub(crate) fn latest_end(cluster: &Cluster, ca: &Ca, floor: Timestamp) -> Timestamp {
+    cluster.secrets.all().iter().filter_map(|(_, stored)| stored.leaf()).fold(floor, |latest, leaf| {
+        if leaf.not_after() > latest && ca.chain.signed(leaf) { leaf.not_after() } else { latest }
+    })
+}
