@@ -8,4 +8,5 @@ pub mod kubeca;
 pub mod ocm;
 pub mod pod;
 pub mod podcert;
+pub mod routing;
 pub mod runtime;

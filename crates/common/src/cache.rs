@@ -23,7 +23,7 @@ pub struct Cache<T> {
     entries: Mutex<BTreeMap<Key, Entry<T>>>,
     /// Held across a change and its report, so that reports come in order and may read any cache.
     progress: Mutex<Progress>,
-    on_change: OnChange<T>,
+    listeners: Mutex<Vec<OnChange<T>>>,
     /// `None` while the first list is under way and has not failed.
     first_list: watch::Sender<Option<Result<(), String>>>,
 }
@@ -52,9 +52,14 @@ impl<T> Cache<T> {
         Self {
             entries: Mutex::default(),
             progress: Mutex::default(),
-            on_change: Box::new(on_change),
+            listeners: Mutex::new(vec![Box::new(on_change)]),
             first_list: watch::Sender::new(None),
         }
+    }
+
+    /// Tells `on_change` too of each change from now on, for as long as the cache lives.
+    pub fn observe(&self, on_change: impl Fn(&Key, Option<&T>, Option<&T>) + Send + Sync + 'static) {
+        lock(&self.listeners).push(Box::new(on_change));
     }
 
     /// One object's summary.
@@ -78,6 +83,11 @@ impl<T> Cache<T> {
     pub async fn synced(&self) -> Result<(), String> {
         let outcome = self.first_list.subscribe().wait_for(Option::is_some).await.map(|it| it.clone());
         outcome.ok().flatten().unwrap_or(Ok(()))
+    }
+
+    /// Whether the first list has succeeded.
+    pub fn is_listed(&self) -> bool {
+        *self.first_list.borrow() == Some(Ok(()))
     }
 
     /// Waits until the first list has succeeded.
@@ -195,9 +205,13 @@ impl<T> Cache<T> {
     fn finish_list(&self, list: u64) {
         let gone: Vec<_> = lock(&self.entries).extract_if(.., |_, entry| entry.list != list).collect();
         for (key, entry) in gone {
-            (self.on_change)(&key, Some(&entry.summary), None);
+            self.report(&key, Some(&entry.summary), None);
         }
         self.first_list.send_replace(Some(Ok(())));
+    }
+
+    fn report(&self, key: &Key, old: Option<&T>, new: Option<&T>) {
+        lock(&self.listeners).iter().for_each(|on_change| on_change(key, old, new));
     }
 
     fn stamp(&self, key: &Key) -> Option<(Option<u64>, u64)> {
@@ -210,7 +224,7 @@ impl<T> Cache<T> {
             Some(entry) => lock(&self.entries).insert(key.clone(), entry),
             None => lock(&self.entries).remove(&key),
         };
-        (self.on_change)(&key, old.as_ref().map(|entry| &*entry.summary), new.as_deref());
+        self.report(&key, old.as_ref().map(|entry| &*entry.summary), new.as_deref());
     }
 }
 

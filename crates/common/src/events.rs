@@ -40,8 +40,12 @@ pub struct Subject {
 impl Subject {
     /// An object of kind `K`.
     pub fn new<K: Resource<DynamicType = ()>>(key: &Key, uid: &str) -> Self {
-        let (api_version, kind) = (K::api_version(&()).into_owned(), K::kind(&()).into_owned());
-        Self { api_version, kind, key: key.clone(), uid: uid.to_owned() }
+        Self::of_kind(&K::api_version(&()), &K::kind(&()), key, uid)
+    }
+
+    /// An object of a kind that has no type here.
+    pub fn of_kind(api_version: &str, kind: &str, key: &Key, uid: &str) -> Self {
+        Self { api_version: api_version.into(), kind: kind.into(), key: key.clone(), uid: uid.into() }
     }
 }
 

@@ -2,6 +2,7 @@
 
 use std::sync::{Arc, Weak};
 
+use api::routing::GATEWAY_GROUP;
 use common::metadata::annotation;
 use common::workqueue::Queue;
 use common::{Any, ApiError, Cache, Collection, Index, Key, Object, OptionalApi, Selection};
@@ -16,7 +17,7 @@ use crate::csi::{Placeholder, ProviderClass};
 use crate::flags::{Flags, Mode};
 use crate::held::{Content, Held, Store};
 use crate::manager::IngressManager;
-use crate::names::{self, CLIENT_ID, DRIVER_GROUP, DRIVER_LABEL, GATEWAY_GROUP, PROVIDER_CLASS, TLS_TYPE};
+use crate::names::{self, CLIENT_ID, DRIVER_GROUP, DRIVER_LABEL, PROVIDER_CLASS, TLS_TYPE};
 use crate::owner::{Kind, Owner, OwnerId};
 use crate::secret::Stored;
 

@@ -1,5 +1,6 @@
 //! The names on the wire. Those of the AKS operator are kept, so that its objects are adopted as they are.
 
+use api::routing::Kind;
 use serde_json::{Value, json};
 
 /// The field manager, the source of events, and the value of [`MANAGED_BY`].
@@ -17,11 +18,26 @@ pub(crate) const CLASS: &str = "kubetrust.io/class";
 /// The CSI driver's mark on the Secrets that it writes.
 pub(crate) const DRIVER_LABEL: &str = "secrets-store.csi.k8s.io/managed";
 
-pub(crate) const GATEWAY_GROUP: &str = "gateway.networking.k8s.io";
 pub(crate) const DRIVER_GROUP: &str = "secrets-store.csi.x-k8s.io";
 pub(crate) const NGINX_GROUP: &str = "approuting.kubernetes.azure.com";
 pub(crate) const PROVIDER_CLASS: &str = "SecretProviderClass";
 pub(crate) const TLS_TYPE: &str = "kubernetes.io/tls";
+
+/// How the names of an owner's objects start.
+pub(crate) fn prefix(kind: Kind) -> &'static str {
+    match kind {
+        Kind::Ingress => "keyvault-",
+        Kind::Gateway => "kv-gw-cert-",
+    }
+}
+
+/// The annotation by which a placeholder's pod names its owner.
+pub(crate) fn pod_annotation(kind: Kind) -> &'static str {
+    match kind {
+        Kind::Ingress => "kubernetes.azure.com/ingress-owner",
+        Kind::Gateway => "kubernetes.azure.com/gateway-owner",
+    }
+}
 
 pub(crate) fn labels() -> Value {
     LABELS.into_iter().collect()

@@ -14,7 +14,7 @@ use crate::direct::Poller;
 use crate::grants::Grants;
 use crate::held::{Content, Held, Marks, Store};
 use crate::ledger::Ledger;
-use crate::names::CLASS;
+use crate::names::{self, CLASS};
 use crate::owner::{Owner, OwnerId, Reference, Wiring};
 use crate::report::{REMINDER, Reason, Report};
 use crate::{csi, direct, events};
@@ -200,7 +200,7 @@ fn fate(owner: &Owner, key: &Key, marks: &Marks, serves: impl Fn(&str) -> bool) 
     let is_wanted =
         owner.references.iter().any(|it| it.key == *key || it.wired.iter().any(|name| name == key.name()));
     match serves(&owner.class) {
-        _ if marks.deleting || !key.name().starts_with(owner.id.kind.prefix()) => Fate::Keep,
+        _ if marks.deleting || !key.name().starts_with(names::prefix(owner.id.kind)) => Fate::Keep,
         true if !is_wanted => Fate::Delete,
         true if former_class.is_some() => Fate::Mark,
         false if former_class.is_some_and(serves) => Fate::Delete,

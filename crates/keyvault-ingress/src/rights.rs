@@ -1,6 +1,7 @@
 //! What the program checks before it starts: its rights, and other projects' CRDs.
 
 use anyhow::{Result, ensure};
+use api::routing::GATEWAY_GROUP;
 use common::lease;
 use common::preflight::Right;
 use k8s_openapi::api::apps::v1::Deployment;
@@ -10,7 +11,7 @@ use kube::Client;
 
 use crate::cluster::{owner_api, provider_class_api};
 use crate::flags::{Flags, Mode};
-use crate::names::{DRIVER_GROUP, GATEWAY_GROUP, NGINX_GROUP};
+use crate::names::{DRIVER_GROUP, NGINX_GROUP};
 use crate::owner::Kind;
 
 const WATCH: &[&str] = &["list", "watch"];

@@ -17,6 +17,7 @@ use tracing::warn;
 use super::mounted_classes;
 use crate::cluster::Cluster;
 use crate::events::{self, MAX_MESSAGE_BYTES, Seen, Subject};
+use crate::names;
 use crate::owner::{Kind, Owner, OwnerId};
 
 const REASONS: [&str; 4] =
@@ -45,7 +46,8 @@ struct Trouble {
 impl Trouble {
     fn of(event: Seen) -> Option<Self> {
         let reason = REASONS.into_iter().find(|reason| *reason == event.reason)?;
-        let is_placeholder = |name: &String| Kind::ALL.iter().any(|kind| name.starts_with(kind.prefix()));
+        let is_placeholder =
+            |name: &String| Kind::ALL.iter().any(|kind| name.starts_with(names::prefix(*kind)));
         let name = event
             .involved_object
             .name
@@ -127,7 +129,8 @@ impl EventMirror {
             return Ok(None);
         };
         let named = Kind::ALL.into_iter().filter_map(|kind| {
-            let key = Key::new(trouble.pod.namespace(), annotation(&pod.metadata, kind.pod_annotation())?);
+            let key =
+                Key::new(trouble.pod.namespace(), annotation(&pod.metadata, names::pod_annotation(kind))?);
             cluster.owner(&OwnerId { kind, key })
         });
         Ok(named.filter(|owner| cluster.manager.is_managing(owner)).find(|owner| {

@@ -2,6 +2,7 @@
 //!
 //! The driver makes the pod's ReplicaSet the Secret's owner. So a Deployment is changed in place, and never replaced.
 
+use api::routing::items;
 use common::metadata::controller;
 use common::{Any, Key, Object};
 use serde_json::{Value, json};
@@ -12,7 +13,7 @@ use crate::cluster::Cluster;
 use crate::flags::{Flags, Scheduling};
 use crate::held::{Content, Digest, Held, digest};
 use crate::names::{self, DRIVER_GROUP, PROVIDER_CLASS};
-use crate::owner::{Owner, items};
+use crate::owner::Owner;
 use crate::report::{Reason, Report};
 
 const DRIVER: &str = "secrets-store.csi.k8s.io";
@@ -142,7 +143,7 @@ fn pod_metadata(owner: &Owner, selector: &Value, generation: i64) -> Value {
         "kubernetes.azure.com/observed-generation": generation.to_string(),
         "kubernetes.azure.com/purpose": "hold CSI mount to enable keyvault-to-k8s secret mirroring",
         "openservicemesh.io/sidecar-injection": "disabled",
-        owner.id.kind.pod_annotation(): owner.id.key.name(),
+        names::pod_annotation(owner.id.kind): owner.id.key.name(),
     });
     json!({ "labels": labels, "annotations": annotations })
 }

@@ -2,6 +2,7 @@
 
 use std::sync::Arc;
 
+use api::routing::items;
 use common::{Any, Object};
 use serde_json::{Value, json};
 
@@ -10,7 +11,7 @@ use crate::cluster::Cluster;
 use crate::flags::Flags;
 use crate::held::{Content, Digest, Held, digest, metadata_for};
 use crate::names::{PROVIDER_CLASS, TLS_TYPE};
-use crate::owner::{Owner, items};
+use crate::owner::Owner;
 use crate::report::{Reason, Report};
 use crate::uri::Address;
 

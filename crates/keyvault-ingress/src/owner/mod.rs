@@ -2,6 +2,8 @@
 
 use std::fmt;
 
+pub(crate) use api::routing::Kind;
+use api::routing::{filled, items, passes_through};
 use common::metadata::{annotation, is_dns_subdomain, name_stem};
 use common::{Any, Key, Object};
 use serde_json::{Value, json};
@@ -10,46 +12,6 @@ use crate::names::{self, ACCOUNT, MANAGED, URI};
 use crate::uri::{self, Uri};
 
 const MAX_NAME_BYTES: usize = 253;
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
-pub(crate) enum Kind {
-    Ingress,
-    Gateway,
-}
-
-impl Kind {
-    pub(crate) const ALL: [Self; 2] = [Self::Ingress, Self::Gateway];
-
-    pub(crate) fn name(self) -> &'static str {
-        match self {
-            Self::Ingress => "Ingress",
-            Self::Gateway => "Gateway",
-        }
-    }
-
-    pub(crate) fn api_version(self) -> &'static str {
-        match self {
-            Self::Ingress => "networking.k8s.io/v1",
-            Self::Gateway => "gateway.networking.k8s.io/v1",
-        }
-    }
-
-    /// How the names of its objects start.
-    pub(crate) fn prefix(self) -> &'static str {
-        match self {
-            Self::Ingress => "keyvault-",
-            Self::Gateway => "kv-gw-cert-",
-        }
-    }
-
-    /// The annotation by which a placeholder's pod names its owner.
-    pub(crate) fn pod_annotation(self) -> &'static str {
-        match self {
-            Self::Ingress => "kubernetes.azure.com/ingress-owner",
-            Self::Gateway => "kubernetes.azure.com/gateway-owner",
-        }
-    }
-}
 
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub(crate) struct OwnerId {
@@ -156,7 +118,7 @@ fn of_ingress(owner: &Key, ingress: &Object<Any>, suffix: Option<&str>) -> Optio
         (None, None) if is_managed => Err(without_uri(MANAGED)),
         (None, None) => return None,
     };
-    let key = claim(owner, &format!("{}{}", Kind::Ingress.prefix(), owner.name()));
+    let key = claim(owner, &format!("{}{}", names::prefix(Kind::Ingress), owner.name()));
     let tls = &ingress.spec["tls"];
     let wiring = if is_managed {
         let hosts: Vec<_> =
@@ -180,13 +142,13 @@ fn of_listener(owner: &Key, at: usize, listener: &Value, suffix: Option<&str>) -
     let wish = match (uri, account) {
         (None, None) => return None,
         (None, Some(_)) => Err(without_uri(ACCOUNT)),
-        _ if tls["mode"] == "Passthrough" => {
+        _ if passes_through(listener) => {
             Err("a Passthrough listener uses no certificate; set tls.mode to Terminate".to_owned())
         }
         (Some(_), None) => Err(format!("a listener must name a ServiceAccount; add the option {ACCOUNT}")),
         (Some(uri), account) => wish(owner, uri, account, suffix),
     };
-    let key = claim(owner, &format!("{}{}-{name}", Kind::Gateway.prefix(), owner.name()));
+    let key = claim(owner, &format!("{}{}-{name}", names::prefix(Kind::Gateway), owner.name()));
     let entry = json!({ "group": "", "kind": "Secret", "name": key.name(), "namespace": key.namespace() });
     let wiring = wire(&format!("/spec/listeners/{at}/tls/certificateRefs"), &tls["certificateRefs"], entry);
     let wired =
@@ -224,15 +186,6 @@ fn wire(path: &str, stored: &Value, entry: Value) -> Wiring {
         wanted if wanted == *stored => Wiring::Done,
         wanted => Wiring::Edit(json!({ "op": "add", "path": path, "value": wanted })),
     }
-}
-
-fn filled(text: Option<&str>) -> Option<&str> {
-    text.map(str::trim).filter(|text| !text.is_empty())
-}
-
-/// The items of what should be a list.
-pub(crate) fn items(list: &Value) -> impl Iterator<Item = &Value> {
-    list.as_array().into_iter().flatten()
 }
 
 #[cfg(test)]
