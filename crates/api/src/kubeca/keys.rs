@@ -35,3 +35,27 @@ pub const REVISION: &str = "kubeca.effectivesecurity/revision";
 pub const TEMPLATE_LABELS: &str = "kubetrust.io/template-labels";
 /// The annotations on a Secret that came from `secretTemplate`, as a comma-separated list of keys.
 pub const TEMPLATE_ANNOTATIONS: &str = "kubetrust.io/template-annotations";
+/// The files of a Secret that were written in an optional format, as a comma-separated list.
+pub const OUTPUTS: &str = "kubetrust.io/outputs";
+
+/// On a Pod, Ingress or Gateway, the `renewBefore` of its Certificates.
+pub const RENEW_BEFORE: &str = "kubeca.effectivesecurity/renew-before";
+/// On a workload, `"true"` has it rolled when a Certificate's Secret that it uses changes.
+pub const RESTART_ON_RENEWAL: &str = "kubeca.effectivesecurity/restart-on-renewal";
+/// On the pod template of such a workload, what the controller changes to roll it.
+pub const SECRET_HASH: &str = "kubeca.effectivesecurity/secret-hash";
+/// On such a workload, the digests of the certificates that its pods have read, as a JSON object.
+pub const SECRETS_READ: &str = "kubetrust.io/secrets-read";
+/// Label, `"true"` on the Certificates that are kept for Ingresses and Gateways.
+pub const FOR_INGRESS: &str = "kubetrust.io/for-ingress";
+
+/// Label, set to `"true"` by a user on a Pod that should get a TLS Secret of its own.
+pub const INJECT: &str = "kubeca.effectivesecurity/inject";
+/// On such a Pod, more names for its certificate, as a comma-separated list.
+pub const SAN: &str = "kubeca.effectivesecurity/san";
+/// On such a Pod, the name of its Secret.
+pub const SECRET_NAME: &str = "kubeca.effectivesecurity/secret-name";
+/// On such a Pod, where the Secret is mounted.
+pub const MOUNT_PATH: &str = "kubeca.effectivesecurity/mount-path";
+/// On such a Pod, the containers that get the mount, as a comma-separated list.
+pub const CONTAINERS: &str = "kubeca.effectivesecurity/containers";

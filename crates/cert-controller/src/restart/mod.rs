@@ -1,21 +1,67 @@
-//! INTERFACE ONLY.
-#![allow(dead_code, unused_variables)]
+//! Rolls annotated Deployments, StatefulSets and DaemonSets when a Secret of ours that they use changes.
+//!
+//! A change to a pod template always rolls, so what the pods are known to have read is recorded apart from it,
+//! in an annotation of the [`workload`] itself. [`plan`] compares that record with the Secrets. The
+//! [`reconciler`] writes record and template in one request, so a crash neither loses a roll nor repeats one.
 
+mod plan;
+mod reconciler;
+#[cfg(test)]
+mod tests;
+mod workload;
+
+use common::Kind;
 use common::preflight::Right;
+use k8s_openapi::api::apps::v1::{DaemonSet, Deployment, StatefulSet};
+use k8s_openapi::api::core::v1::Pod;
 
+use self::reconciler::Reconciler;
 use crate::term::Term;
 
 #[derive(clap::Args, Clone, Debug)]
+#[command(next_help_heading = "Workloads")]
 #[group(skip)]
-pub(crate) struct Flags {}
+pub(crate) struct Flags {
+    /// Roll a Deployment, StatefulSet or DaemonSet that is annotated restart-on-renewal when a Certificate's
+    /// Secret that it uses changes
+    #[arg(long)]
+    pub(crate) enable_restart: bool,
+}
 
 impl Flags {
     /// The rights without which the program stays unready.
     pub(crate) fn rights(&self) -> Vec<Right> {
-        Vec::new()
+        const VERBS: &[&str] = &["list", "watch", "patch"];
+        if !self.enable_restart {
+            return Vec::new();
+        }
+        vec![
+            Right::to::<Deployment>(VERBS),
+            Right::to::<StatefulSet>(VERBS),
+            Right::to::<DaemonSet>(VERBS),
+            Right::to::<Pod>(&["list"]),
+        ]
     }
 }
 
-/// Works until shutdown, if the flags say so. It is called on the leader once the caches are listed, and only
-/// with the operator.
-pub(crate) async fn run(term: &Term<'_>, flags: &Flags) {}
+/// Works until shutdown, if the flags say so.
+pub(crate) async fn run(term: &Term<'_>, flags: &Flags) {
+    if flags.enable_restart {
+        tokio::join!(
+            roll::<Deployment>(term, "deployment"),
+            roll::<StatefulSet>(term, "statefulset"),
+            roll::<DaemonSet>(term, "daemonset"),
+        );
+    }
+}
+
+/// A pass concerns one workload alone, so none waits for the list of the others.
+async fn roll<K: Kind + Send + Sync + 'static>(term: &Term<'_>, name: &'static str) {
+    let (queue, worker) = term.queue(name);
+    let reconciler = Reconciler::<K>::new(term.context.clone(), queue);
+    tokio::select! {
+        () = worker.run(term.concurrency, &term.process.shutdown, |key| reconciler.clone().reconcile(key)) => {}
+        // Watches are large, and would otherwise be on the stack even with the feature off.
+        () = Box::pin(reconciler.follow()) => {}
+    }
+}

@@ -1,0 +1,166 @@
+//! What an Ingress or a Gateway asks for.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use api::kubeca::keys;
+use api::routing::{Kind, filled, items, passes_through};
+use common::events::Subject;
+use common::metadata::{annotation, is_dns_subdomain};
+use common::{Any, Key, Object, shorten};
+use jiff::Timestamp;
+use k8s_openapi::apimachinery::pkg::apis::meta::v1::OwnerReference;
+use serde_json::Value;
+
+/// More than any name or duration that can be valid.
+const MAX_TEXT_BYTES: usize = 300;
+/// Each is an event.
+const MAX_FLAWS: usize = 8;
+
+/// What is cached of an Ingress or Gateway. That is little for one without the annotation, which may still own
+/// a Certificate from when it had it.
+#[derive(Debug, PartialEq)]
+pub(super) struct Owner {
+    pub(super) kind: Kind,
+    pub(super) key: Key,
+    pub(super) uid: String,
+    pub(super) created: Option<Timestamp>,
+    pub(super) deleting: bool,
+    pub(super) wish: Option<Box<Wish>>,
+}
+
+#[derive(Debug, Default, PartialEq)]
+pub(super) struct Wish {
+    pub(super) terms: Terms,
+    /// The hosts for each Secret, by its name.
+    pub(super) hosts: BTreeMap<String, BTreeSet<String>>,
+    /// Why some part of it gets no certificate.
+    pub(super) flaws: Vec<String>,
+}
+
+/// The fields of a Certificate that annotations set. The API server judges them, as it would a person's.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub(super) struct Terms {
+    pub(super) issuer: String,
+    pub(super) profile: Option<String>,
+    pub(super) duration: Option<String>,
+    pub(super) renew_before: Option<String>,
+}
+
+impl Owner {
+    pub(super) fn summarise(kind: Kind, object: Object<Any>) -> Self {
+        let (metadata, key) = (&object.metadata, Key::of(&object.metadata));
+        let read = |name| filled(annotation(metadata, name)).map(bounded);
+        let deleting = metadata.deletion_timestamp.is_some();
+        let wish = (annotation(metadata, keys::ISSUER).is_some() && !deleting).then(|| {
+            let terms = Terms {
+                issuer: read(keys::ISSUER).unwrap_or_default(),
+                profile: read(keys::PROFILE),
+                duration: read(keys::DURATION),
+                renew_before: read(keys::RENEW_BEFORE),
+            };
+            let mut wish = Box::new(Wish { terms, ..Wish::default() });
+            match kind {
+                Kind::Ingress => wish.read_ingress(&object.spec),
+                Kind::Gateway => wish.read_gateway(&object.spec, key.namespace()),
+            }
+            wish
+        });
+        let created = metadata.creation_timestamp.as_ref().map(|time| time.0);
+        Self { kind, key, uid: object.metadata.uid.unwrap_or_default(), created, deleting, wish }
+    }
+
+    /// The Certificates that it asks for.
+    pub(super) fn claims(&self) -> Vec<Key> {
+        let names = self.wish.iter().flat_map(|wish| wish.hosts.keys());
+        names.map(|name| Key::new(self.key.namespace(), name)).collect()
+    }
+
+    pub(super) fn flaws(&self) -> &[String] {
+        self.wish.as_ref().map_or(&[], |wish| &wish.flaws)
+    }
+
+    pub(super) fn reference(&self, is_controller: bool) -> OwnerReference {
+        OwnerReference {
+            api_version: self.kind.api_version().to_owned(),
+            kind: self.kind.name().to_owned(),
+            name: self.key.name().to_owned(),
+            uid: self.uid.clone(),
+            controller: Some(is_controller),
+            block_owner_deletion: Some(false),
+        }
+    }
+
+    pub(super) fn subject(&self) -> Subject {
+        Subject::of_kind(self.kind.api_version(), self.kind.name(), &self.key, &self.uid)
+    }
+}
+
+/// Which of the two kinds `owner` refers to, at any version.
+pub(super) fn kind_of(owner: &OwnerReference) -> Option<Kind> {
+    let is_in_group =
+        |kind: &Kind| kind.api_version().split('/').next() == owner.api_version.split('/').next();
+    Kind::ALL.into_iter().find(|kind| kind.name() == owner.kind && is_in_group(kind))
+}
+
+impl Wish {
+    fn read_ingress(&mut self, spec: &Value) {
+        // An entry without a Secret asks for the proxy's default certificate.
+        for entry in items(&spec["tls"]) {
+            if let Some(secret) = filled(entry["secretName"].as_str()) {
+                self.add(secret, items(&entry["hosts"]));
+            }
+        }
+        self.check("spec.tls[].secretName", "spec.tls[].hosts");
+    }
+
+    fn read_gateway(&mut self, spec: &Value, namespace: &str) {
+        for listener in items(&spec["listeners"]).filter(|listener| !passes_through(listener)) {
+            for reference in items(&listener["tls"]["certificateRefs"]) {
+                let field = |name| filled(reference[name].as_str());
+                let is_secret =
+                    matches!((field("group"), field("kind")), (None | Some("core"), None | Some("Secret")));
+                let Some(secret) = field("name").filter(|_| is_secret) else { continue };
+                match field("namespace").filter(|other| *other != namespace) {
+                    None => self.add(secret, [&listener["hostname"]]),
+                    Some(other) => self.flaw(format!(
+                        "Secret {} is in another namespace, so it gets no Certificate from here; create one there",
+                        bounded(&format!("{other}/{secret}"))
+                    )),
+                }
+            }
+        }
+        self.check("a listener's tls.certificateRefs", "the listener's hostname");
+    }
+
+    fn add<'a>(&mut self, secret: &str, hosts: impl IntoIterator<Item = &'a Value>) {
+        if !is_dns_subdomain(secret) {
+            return self.flaw(format!("{:?} is not a valid name for a Secret", bounded(secret)));
+        }
+        let hosts = hosts.into_iter().filter_map(|host| filled(host.as_str()));
+        self.hosts
+            .entry(secret.to_owned())
+            .or_default()
+            .extend(hosts.map(|it| bounded(it).to_ascii_lowercase()));
+    }
+
+    fn check(&mut self, secret_field: &str, host_field: &str) {
+        let bare = self.hosts.iter().filter(|(_, hosts)| hosts.is_empty());
+        let flaws = bare.map(|(secret, _)| format!("Secret {secret} is named for no host; set {host_field}"));
+        self.flaws.extend(flaws.take(MAX_FLAWS - self.flaws.len()));
+        if self.hosts.is_empty() && self.flaws.is_empty() {
+            self.flaw(format!("{} is set, but no Secret is named; set {secret_field}", keys::ISSUER));
+        }
+    }
+
+    fn flaw(&mut self, message: String) {
+        if self.flaws.len() < MAX_FLAWS && !self.flaws.contains(&message) {
+            self.flaws.push(message);
+        }
+    }
+}
+
+fn bounded(text: &str) -> String {
+    let mut text = shorten(text.to_owned(), MAX_TEXT_BYTES);
+    text.shrink_to_fit();
+    text
+}

@@ -1,0 +1,231 @@
+//! Watches owners and the Certificates made for them, and carries out plans.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use api::kubeca::{Certificate, keys};
+use api::routing::{GATEWAY_GROUP, Kind};
+use common::events::Recorder;
+use common::metadata::label;
+use common::workqueue::{Next, Queue};
+use common::{ApiError, Cache, Collection, Index, Key, Object, OptionalApi, Selection};
+use k8s_openapi::api::networking::v1::Ingress;
+use k8s_openapi::apimachinery::pkg::apis::meta::v1::OwnerReference;
+use kube::Resource;
+use serde_json::json;
+
+use super::owner::{Owner, kind_of};
+use super::plan::{Held, Observed, Plan, Shape, plan};
+use crate::cluster::Context;
+use crate::warnings::Warnings;
+
+/// Time for a watch to bring what a write has run into.
+const CATCH_UP: Duration = Duration::from_secs(1);
+/// Owners are read whole before they are summarised.
+const PAGE_SIZE: u32 = 100;
+
+pub(super) struct Reconciler {
+    context: Arc<Context>,
+    owners: [Cache<Owner>; 2],
+    /// For each kind, the owners by the Certificates that they ask for.
+    claims: Arc<[Index; 2]>,
+    held: Cache<Held>,
+    /// Each has an owner's UID, a reason and a message.
+    warnings: Warnings<(String, &'static str, String)>,
+}
+
+#[derive(Debug, thiserror::Error)]
+pub(super) enum Error {
+    #[error(transparent)]
+    Api(#[from] ApiError),
+    #[error("its Gateways are not known: {0}")]
+    Gateways(String),
+}
+
+impl Reconciler {
+    pub(super) fn new(context: Arc<Context>, queue: Queue) -> Arc<Self> {
+        let claims = Arc::<[Index; 2]>::default();
+        let (all_claims, rivals) = (claims.clone(), queue.clone());
+        // A Certificate of someone else's that lets go of a name or a Secret makes way for ours.
+        context.cluster.certificates.observe(move |key, old, new| {
+            let Some(secret) = old.map(|it| it.secret(key)) else { return };
+            if new.is_none_or(|new| new.secret(key) != secret) {
+                let is_claimed = |key: &Key| all_claims.iter().any(|it| it.any_in(key, key.namespace()));
+                [key.clone(), secret].into_iter().filter(is_claimed).for_each(|key| rivals.wake(key));
+            }
+        });
+        let owners =
+            Kind::ALL.map(|kind| owner_cache(kind, claims.clone(), queue.clone(), context.events.clone()));
+        let held = Cache::new(move |key, old: Option<&Held>, new| {
+            if old.zip(new).is_none_or(|(old, new)| old.shape != new.shape) {
+                queue.wake(key.clone());
+            }
+        });
+        Arc::new(Self { context, owners, claims, held, warnings: Warnings::new() })
+    }
+
+    /// Keeps the caches filled, for ever.
+    pub(super) async fn follow(&self) {
+        let (client, [ingresses, gateways]) = (&self.context.client, &self.owners);
+        let all = Selection { page_size: Some(PAGE_SIZE), ..Selection::default() };
+        let (ingress_api, labelled) =
+            (Collection::of::<Ingress>(client), format!("{}=true", keys::FOR_INGRESS));
+        let gateway_api = OptionalApi::new(client, GATEWAY_GROUP, Kind::Gateway.name(), &["v1"]);
+        tokio::join!(
+            ingresses.follow_in(&ingress_api, &all, |it| Owner::summarise(Kind::Ingress, it)),
+            gateway_api.follow(gateways, &all, |it| Owner::summarise(Kind::Gateway, it), || {}),
+            self.held.follow(client, &labelled, Held::summarise),
+        );
+    }
+
+    /// Gateway API is another project's add-on. Trouble with it holds up only the Certificates of Gateways.
+    pub(super) async fn synced(&self) -> Result<(), String> {
+        let _ = self.owners[Kind::Gateway as usize].synced().await;
+        self.owners[Kind::Ingress as usize].synced().await?;
+        self.held.synced().await
+    }
+
+    pub(super) async fn reconcile(self: Arc<Self>, key: Key) -> Result<Next, Error> {
+        let seen = self.observe(&key).await?;
+        let outcome = match (plan(&seen), &seen.held) {
+            (Plan::Write(shape), None) => self.create(&seen, &shape).await,
+            (Plan::Write(shape), Some(held)) => self.update(&seen, held, &shape).await.map(|()| None),
+            (Plan::Delete, Some(held)) => {
+                let certificates = Collection::of::<Certificate>(&self.context.client);
+                certificates.delete_unchanged(&key, &held.uid, &held.version).await.map(|()| None)
+            }
+            (Plan::Foreign, _) => Ok(Some(key.clone())),
+            (Plan::Leave | Plan::Delete, _) => Ok(None),
+        };
+        match outcome {
+            Ok(rival) => {
+                self.warn(&seen, rival.map(|rival| ("CertificateConflict", conflict(&key, &rival))));
+                Ok(Next::OnChange)
+            }
+            Err(error) if error.is_conflict() => Ok(Next::After(CATCH_UP)),
+            Err(error) => {
+                if error.is_refusal() {
+                    self.warn(&seen, Some(("CertificateRefused", error.to_string())));
+                }
+                Err(error.into())
+            }
+        }
+    }
+
+    async fn observe<'a>(&self, key: &'a Key) -> Result<Observed<'a>, Error> {
+        let held = self.held.get(key);
+        let stored = held.as_ref().map_or(&[][..], |held| &held.shape.owners);
+        if stored.iter().any(|owner| kind_of(owner) == Some(Kind::Gateway)) {
+            // Otherwise their hosts would be dropped.
+            self.owners[Kind::Gateway as usize].synced().await.map_err(Error::Gateways)?;
+        }
+        let names_it =
+            |owner: &Owner| owner.wish.as_ref().is_some_and(|it| it.hosts.contains_key(key.name()));
+        let has_withdrawn = |reference: &OwnerReference| {
+            let name = Key::new(key.namespace(), &reference.name);
+            let owner = kind_of(reference).and_then(|kind| self.owners[kind as usize].get(&name));
+            owner.is_some_and(|owner| owner.uid == reference.uid && !owner.deleting && !names_it(&owner))
+        };
+        let is_withdrawn = stored.iter().any(has_withdrawn);
+        let claimants = self.claims.iter().zip(&self.owners).flat_map(|(claims, owners)| {
+            claims.get(key).into_iter().filter_map(|owner| owners.get(&owner)).filter(|it| names_it(it))
+        });
+        Ok(Observed { key, claimants: claimants.collect(), is_withdrawn, held })
+    }
+
+    /// Returns the Certificate that is in the way, if one is.
+    async fn create(&self, seen: &Observed<'_>, shape: &Shape) -> Result<Option<Key>, ApiError> {
+        let (key, client, all) = (seen.key, &self.context.client, &self.context.cluster.certificates);
+        let is_in_the_way =
+            |other: &Key| other == key || all.get(other).is_some_and(|it| it.secret(other) == *key);
+        for other in all.keys_in(key.namespace()).into_iter().filter(is_in_the_way) {
+            // The two watches of Certificates run apart, so it may be ours, or gone.
+            match Object::<Certificate>::read(client, &other).await? {
+                Some(it) if other == *key && label(&it.metadata, keys::FOR_INGRESS) == Some("true") => {
+                    return Ok(None);
+                }
+                Some(_) => return Ok(Some(other)),
+                None => {}
+            }
+        }
+        let mut body = shape.to_json(key);
+        (body["apiVersion"], body["kind"]) =
+            (json!(Certificate::api_version(&())), json!(Certificate::kind(&())));
+        body["metadata"]["name"] = json!(key.name());
+        body["metadata"]["labels"] = json!({ keys::FOR_INGRESS: "true" });
+        let ticket = self.held.ticket();
+        self.held.write_through(ticket, Object::create(client, key, &body).await?, Held::summarise);
+        self.tell(seen, "CertificateCreated", format!("created Certificate {}", key.name()));
+        Ok(None)
+    }
+
+    async fn update(&self, seen: &Observed<'_>, held: &Held, shape: &Shape) -> Result<(), ApiError> {
+        let (key, ticket) = (seen.key, self.held.ticket());
+        let mut patch = shape.to_json(key);
+        patch["metadata"]["resourceVersion"] = json!(held.version);
+        self.held.write_through(
+            ticket,
+            Object::update(&self.context.client, key, &patch).await?,
+            Held::summarise,
+        );
+        self.tell(seen, "CertificateUpdated", format!("updated Certificate {}", key.name()));
+        Ok(())
+    }
+
+    fn tell(&self, seen: &Observed<'_>, reason: &'static str, message: String) {
+        if let Some(lead) = seen.lead() {
+            self.context.events.normal(lead.subject(), reason, message);
+        }
+    }
+
+    /// Tells every claimant of `trouble`. With none, tells those whose annotations do not count.
+    fn warn(&self, seen: &Observed<'_>, trouble: Option<(&'static str, String)>) {
+        let current = match (trouble, seen.lead()) {
+            (Some((reason, message)), _) => {
+                seen.claimants.iter().map(|owner| (owner.uid.clone(), reason, message.clone())).collect()
+            }
+            (None, Some(lead)) => {
+                let message = format!(
+                    "Certificate {} has these hosts, but follows the annotations of {} {}; make them the same, or \
+                     name another Secret",
+                    seen.key.name(),
+                    lead.kind.name(),
+                    lead.key.name()
+                );
+                seen.overruled()
+                    .map(|owner| (owner.uid.clone(), "AnnotationsIgnored", message.clone()))
+                    .collect()
+            }
+            (None, None) => Vec::new(),
+        };
+        for (uid, reason, message) in self.warnings.news(seen.key, current) {
+            if let Some(owner) = seen.claimants.iter().find(|owner| owner.uid == uid) {
+                self.context.events.warning(owner.subject(), reason, message);
+            }
+        }
+    }
+}
+
+fn conflict(secret: &Key, rival: &Key) -> String {
+    format!(
+        "Certificate {} was not made for an Ingress or Gateway, and is left as it is; delete it, or name a Secret \
+         other than {}",
+        rival.name(),
+        secret.name()
+    )
+}
+
+fn owner_cache(kind: Kind, claims: Arc<[Index; 2]>, queue: Queue, events: Recorder) -> Cache<Owner> {
+    Cache::new(move |key, old: Option<&Owner>, new| {
+        if old == new {
+            return;
+        }
+        let [before, after] = [old, new].map(|it| it.map(Owner::claims).unwrap_or_default());
+        claims[kind as usize].update(key, &before, &after);
+        before.into_iter().chain(after).for_each(|certificate| queue.wake(certificate));
+        let Some(new) = new else { return };
+        for flaw in new.flaws().iter().filter(|flaw| old.is_none_or(|old| !old.flaws().contains(flaw))) {
+            events.warning(new.subject(), "InvalidTLS", flaw.clone());
+        }
+    })
+}

@@ -1,0 +1,129 @@
+use std::sync::Arc;
+
+use api::kubeca::keys;
+use api::routing::Kind;
+use common::{Key, Object};
+use serde::Deserialize;
+use serde_json::{Value, json};
+
+use super::owner::Owner;
+use super::plan::{Held, Observed, Plan, plan};
+
+fn owner(kind: Kind, name: &str, day: u8, annotations: Value, spec: Value) -> Arc<Owner> {
+    let created = format!("2030-01-{day:02}T00:00:00Z");
+    let metadata = json!({
+        "namespace": "shop", "name": name, "uid": name, "creationTimestamp": created, "annotations": annotations,
+    });
+    Owner::summarise(kind, Object::deserialize(json!({ "metadata": metadata, "spec": spec })).unwrap()).into()
+}
+
+fn ingress(name: &str, day: u8, issuer: &str, hosts: &[&str]) -> Arc<Owner> {
+    let spec = json!({ "tls": [{ "secretName": "web", "hosts": hosts }] });
+    owner(Kind::Ingress, name, day, json!({ keys::ISSUER: issuer }), spec)
+}
+
+#[test]
+fn hosts_are_gathered_by_secret_and_what_gets_no_certificate_is_named() {
+    let tls = |entries: Value| (Kind::Ingress, json!({ "tls": entries }));
+    let listeners = |all: Value| (Kind::Gateway, json!({ "listeners": all }));
+    let to =
+        |host: &str, reference: Value| json!({ "hostname": host, "tls": { "certificateRefs": [reference] } });
+    let a = json!({ "name": "a" });
+    let spelled_out = json!({ "name": "a", "group": "", "kind": "Secret", "namespace": "shop" });
+    let passthrough = json!({ "hostname": "x", "tls": { "mode": "Passthrough", "certificateRefs": [a] } });
+    for ((kind, spec), hosts, flaw) in [
+        (
+            tls(json!([
+                { "secretName": "a", "hosts": ["y", "x"] },
+                { "secretName": "b", "hosts": ["*.z"] },
+                { "secretName": "a", "hosts": ["X", "w"] },
+                { "hosts": ["default"] },
+            ])),
+            json!({ "a": ["w", "x", "y"], "b": ["*.z"] }),
+            "",
+        ),
+        (tls(json!([{ "secretName": "a" }])), json!({ "a": [] }), "set spec.tls[].hosts"),
+        (tls(json!(null)), json!({}), "no Secret is named"),
+        (
+            listeners(json!([to("x", a.clone()), to("y", spelled_out), to("", a.clone())])),
+            json!({ "a": ["x", "y"] }),
+            "",
+        ),
+        (listeners(json!([to("", a.clone())])), json!({ "a": [] }), "set the listener's hostname"),
+        (
+            listeners(json!([to("x", json!({ "name": "a", "namespace": "bank" }))])),
+            json!({}),
+            "bank/a is in another",
+        ),
+        (listeners(json!([to("x", json!({ "name": "../a" }))])), json!({}), "not a valid name"),
+        (
+            listeners(json!([to("x", json!({ "name": "a", "kind": "Vault" }))])),
+            json!({}),
+            "no Secret is named",
+        ),
+        (listeners(json!([to("x", json!({ "name": "a", "group": "b" }))])), json!({}), "no Secret is named"),
+        (listeners(json!([passthrough, 7, { "tls": [] }])), json!({}), "no Secret is named"),
+    ] {
+        let owner = owner(kind, "front", 1, json!({ keys::ISSUER: "ca" }), spec.clone());
+        assert_eq!(json!(owner.wish.as_ref().unwrap().hosts), hosts, "{spec}");
+        assert_eq!(owner.flaws().len(), usize::from(!flaw.is_empty()), "{spec}");
+        assert!(owner.flaws().concat().contains(flaw), "{owner:?}");
+    }
+}
+
+#[test]
+fn only_the_issuer_annotation_asks_and_flaws_are_bounded() {
+    let tls: Vec<_> =
+        (0..99).map(|at| json!({ "secretName": format!("{}{at}", ["a", "A"][at % 2]) })).collect();
+    let with = |annotations| owner(Kind::Ingress, "front", 1, annotations, json!({ "tls": tls }));
+    assert_eq!(with(json!({ keys::PROFILE: "server" })).wish, None);
+    assert_eq!(with(json!({ keys::ISSUER: "" })).flaws().len(), 8);
+}
+
+/// The plan as `issuer hosts owners`, with a star on the controller.
+fn outcome(held: Option<Value>, claimants: &[&Arc<Owner>], is_withdrawn: bool) -> String {
+    let held = held.map(|it| Held::summarise(Object::deserialize(it).unwrap()).into());
+    let claimants = claimants.iter().copied().cloned().collect();
+    match plan(&Observed { key: &Key::new("shop", "web"), held, claimants, is_withdrawn }) {
+        Plan::Write(shape) => {
+            let owners = shape
+                .owners
+                .iter()
+                .map(|it| it.uid.clone() + if it.controller == Some(true) { "*" } else { "" });
+            let [hosts, owners] = [Vec::from_iter(shape.hosts), owners.collect()].map(|it| it.join(","));
+            format!("{} {hosts} {owners}", shape.terms.issuer)
+        }
+        other => format!("{other:?}"),
+    }
+}
+
+#[test]
+fn a_certificate_follows_all_who_name_its_secret() {
+    let (old, new) = (&ingress("old", 1, "ca", &["a"]), &ingress("new", 2, "other", &["b"]));
+    let bare = &ingress("old", 1, "ca", &[]);
+    let stored = |owners: Value| {
+        let spec =
+            json!({ "issuerRef": { "name": "ca" }, "dnsNames": ["a"], "privateKey": { "algorithm": "RSA" } });
+        Some(json!({ "metadata": { "ownerReferences": owners }, "spec": spec }))
+    };
+    let of = |owner: &Owner| stored(json!([owner.reference(true)]));
+    let app = |controller| json!({ "apiVersion": "x/v1", "kind": "Ingress", "name": "app", "uid": "app", "controller": controller });
+    let deleting = Some(json!({ "metadata": { "deletionTimestamp": "2030-01-01T00:00:00Z" } }));
+    for (case, held, claimants, is_withdrawn, want) in [
+        ("new", None, &[old][..], false, "ca a old*"),
+        ("as asked, with a field of the user's", of(old), &[old], false, "Leave"),
+        ("the oldest leads", None, &[new, old], false, "ca a,b new,old*"),
+        ("the controller stays", of(new), &[new, old], false, "other a,b new*,old"),
+        ("the controller has left", of(old), &[new], true, "other b new*"),
+        ("the last has left", of(old), &[], true, "Delete"),
+        ("the last was deleted", of(old), &[], false, "Leave"),
+        ("restored without owners", stored(json!([])), &[old], false, "ca a old*"),
+        ("another owner stays", stored(json!([app(false)])), &[old], false, "ca a app,old*"),
+        ("another controller", stored(json!([app(true)])), &[old], false, "Foreign"),
+        ("no hosts yet", None, &[bare], false, "Leave"),
+        ("no hosts any more", of(old), &[bare], false, "Leave"),
+        ("on its way out", deleting, &[old], false, "Leave"),
+    ] {
+        assert_eq!(outcome(held, claimants, is_withdrawn), want, "{case}");
+    }
+}

@@ -1,0 +1,88 @@
+//! Whether a workload's pods have read what its Secrets hold now.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use jiff::Timestamp;
+
+use super::workload::{Running, Workload};
+
+/// The digests of what the pods have read, by [`Use::entry`]. Only certificates are digested, never a key.
+pub(super) type Record = BTreeMap<String, String>;
+
+/// The parts of a Secret that change apart from each other.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub(super) enum Part {
+    /// The certificate, its chain and its key, in any format.
+    Leaf,
+    /// The roots to trust.
+    Roots,
+}
+
+impl Part {
+    pub(super) const ALL: [Self; 2] = [Self::Leaf, Self::Roots];
+
+    pub(super) fn of(file: &str) -> Self {
+        if matches!(file, "ca.crt" | "truststore.p12") { Self::Roots } else { Self::Leaf }
+    }
+}
+
+/// A part of a Secret that pods can see.
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub(super) struct Use {
+    pub(super) secret: String,
+    pub(super) part: Part,
+}
+
+impl Use {
+    pub(super) fn entry(&self) -> String {
+        format!("{}/{}", self.secret, if self.part == Part::Leaf { "tls.crt" } else { "ca.crt" })
+    }
+}
+
+/// What a part holds now.
+pub(super) struct Content {
+    pub(super) digest: String,
+    /// Known only of a leaf.
+    pub(super) since: Option<Timestamp>,
+}
+
+#[derive(Debug, PartialEq)]
+pub(super) enum Plan {
+    Rest,
+    /// Something has no record yet, so only the pods can tell whether they are older. Plan again with them.
+    SeePods,
+    /// The pods are up to date, and the record is not.
+    Note(Record),
+    /// These Secrets are newer than the pods.
+    Roll(Record, BTreeSet<String>),
+}
+
+/// `contents` lacks the Secrets that are missing, damaged or not ours. Their records stay, so that one that
+/// comes back with another certificate is a change.
+pub(super) fn plan(
+    workload: &Workload,
+    contents: &BTreeMap<&Use, Content>,
+    pods: Option<&[Running]>,
+) -> Plan {
+    let (mut record, mut changed) = (Record::new(), BTreeSet::new());
+    for used in &workload.uses {
+        let (noted, content) = (workload.record.get(&used.entry()), contents.get(used));
+        let is_newer = match (noted, content, pods) {
+            (Some(noted), Some(content), _) => *noted != content.digest,
+            (None, Some(Content { since: Some(_), .. }), None) => return Plan::SeePods,
+            (None, Some(Content { since: Some(since), .. }), Some(pods)) => {
+                pods.iter().any(|pod| pod.since < *since && pod.uses.contains(used))
+            }
+            _ => false,
+        };
+        changed.extend(is_newer.then(|| used.secret.clone()));
+        record.extend(content.map(|it| &it.digest).or(noted).map(|digest| (used.entry(), digest.clone())));
+    }
+    if !changed.is_empty() {
+        Plan::Roll(record, changed)
+    } else if record != workload.record {
+        Plan::Note(record)
+    } else {
+        Plan::Rest
+    }
+}

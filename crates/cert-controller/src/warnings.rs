@@ -1,0 +1,37 @@
+//! Warning events for objects that have no status of ours to record that they were told.
+
+use std::collections::HashMap;
+use std::sync::Mutex;
+
+use common::{Key, lock};
+
+/// What was last wrong with each key, so that a retry does not repeat an event.
+pub(crate) struct Warnings<T>(Mutex<HashMap<Key, Vec<T>>>);
+
+impl<T: Clone + PartialEq> Warnings<T> {
+    pub(crate) fn new() -> Self {
+        Self(Mutex::default())
+    }
+
+    /// Records all that is wrong with `key` now, and returns the part that is new.
+    pub(crate) fn news(&self, key: &Key, mut current: Vec<T>) -> Vec<T> {
+        let mut all = lock(&self.0);
+        let earlier =
+            if current.is_empty() { all.remove(key) } else { all.insert(key.clone(), current.clone()) };
+        current.retain(|warning| !earlier.iter().flatten().any(|said| said == warning));
+        current
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_warning_is_repeated_only_after_it_has_cleared() {
+        let (warnings, key) = (Warnings::new(), Key::new("shop", "web"));
+        for (current, new) in [("a", "a"), ("a", ""), ("ab", "b"), ("", ""), ("b", "b")] {
+            assert_eq!(String::from_iter(warnings.news(&key, current.chars().collect())), new, "{current}");
+        }
+    }
+}

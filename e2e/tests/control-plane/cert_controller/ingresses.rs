@@ -1,0 +1,187 @@
+//! Certificates for Ingresses and Gateways, and the examples of the optional features.
+
+use anyhow::{Result, ensure};
+use e2e::{Controller, Fault, Proxy, Rule, binaries, eventually, manifests, objects};
+use k8s_openapi::api::core::v1::ConfigMap;
+use k8s_openapi::api::events::v1::Event;
+use kube::api::ListParams;
+use kube::{Api, ResourceExt};
+use serde_json::{Value, json};
+
+use super::scene::becomes;
+use super::{Scene, key};
+use crate::charts::features::launch;
+use crate::clusters::exclusive;
+
+const GATEWAYS: &str = "gateways.gateway.networking.k8s.io";
+
+/// Applies an Ingress or Gateway with the scene's issuer, unless `annotations` is null.
+async fn front(scene: &Scene<'_>, kind: &str, name: &str, mut annotations: Value, spec: Value) -> Result<()> {
+    let group = if kind == "Ingress" { "networking.k8s.io/v1" } else { "gateway.networking.k8s.io/v1" };
+    if !annotations.is_null() {
+        annotations[key("issuer")] = json!(scene.name);
+    }
+    let metadata = json!({ "name": name, "namespace": scene.name, "annotations": annotations });
+    let object = json!({ "apiVersion": group, "kind": kind, "metadata": metadata, "spec": spec });
+    manifests::apply_object(&scene.client, &object).await.map(drop)
+}
+
+/// `tls` has a Secret and a host for each entry.
+async fn ingress(scene: &Scene<'_>, name: &str, annotations: Value, tls: &[(&str, &str)]) -> Result<()> {
+    let tls: Vec<_> =
+        tls.iter().map(|(secret, host)| json!({ "secretName": secret, "hosts": [host] })).collect();
+    let backend = json!({ "service": { "name": "web", "port": { "number": 80 } } });
+    front(scene, "Ingress", name, annotations, json!({ "tls": tls, "defaultBackend": backend })).await
+}
+
+/// Waits until the Certificates are `want`, each as `name hosts owners`, with a star on the controller.
+async fn holds(scene: &Scene<'_>, want: &[&str]) -> Result<()> {
+    becomes("the list of Certificates", json!(want), || async {
+        let all = scene.certificates.list(&ListParams::default()).await?.into_iter().map(|it| {
+            let hosts: Vec<String> = serde_json::from_value(it.data["spec"]["dnsNames"].clone()).unwrap();
+            let owners = it.owner_references().iter();
+            let owners =
+                owners.map(|it| it.name.clone() + if it.controller == Some(true) { "*" } else { "" });
+            format!("{} {} {}", it.name_any(), hosts.join(","), Vec::from_iter(owners).join(","))
+        });
+        Ok(all.collect())
+    })
+    .await
+}
+
+/// Waits until `name` has exactly one event of this reason, and that says `cause`.
+pub(super) async fn told(scene: &Scene<'_>, name: &str, reason: &str, cause: &str) -> Result<()> {
+    let selector = ListParams::default().fields(&format!("regarding.name={name},reason={reason}"));
+    eventually(&format!("{name} is told of {reason}"), || async {
+        let events = Api::<Event>::namespaced(scene.client.clone(), &scene.name).list(&selector).await?;
+        let notes: Vec<_> = events.into_iter().filter_map(|it| it.note).collect();
+        ensure!(notes.len() == 1 && notes[0].contains(cause), "the notes are {notes:?}");
+        Ok(())
+    })
+    .await
+}
+
+#[tokio::test]
+async fn ingresses_and_gateways_get_the_certificates_that_they_name() -> Result<()> {
+    let (plane, _turn) = exclusive().await?;
+    plane.kubectl(&["delete", "crd", GATEWAYS, "--ignore-not-found"]).await?;
+    let unentitled = Controller::on(plane).arg("--enable-ingress").spawn().await?;
+    unentitled.wait_until_unready("list, watch on ingresses.networking.k8s.io").await?;
+    drop(unentitled);
+
+    let proxy = Proxy::start(plane)?;
+    let launch = launch(plane, &proxy, &["ingress", "restart"]).await?;
+    let controller = launch.start().await?;
+    let scene = Scene::on(plane, &proxy, json!({ "issuerLabel": "kubeca.svc" })).await?;
+    controller.explain(scene.issuer_judged().await)?;
+    controller.explain(a_certificate_follows_its_ingress(&scene).await)?;
+    controller.explain(foreign_certificates_are_left_alone(&scene).await)?;
+    drop(controller);
+
+    manifests::apply_object(&scene.client, &manifests::parse(e2e::keyvault::CRDS)?[1]).await?;
+    let controller = launch.start().await?;
+    controller.explain(owners_share_a_secret(&scene).await)?;
+    drop(controller);
+
+    // While Gateways cannot be listed, their hosts stay, and other Ingresses are served.
+    let outage = proxy.add(Rule::new("GET", "/gateways", Fault::Fail(500)));
+    let controller = launch.start().await?;
+    ingress(&scene, "blog", json!({}), &[("blog", "blog.test")]).await?;
+    holds(&scene, &["blog blog.test blog*", "web a.test,g.test shop*,gate"]).await?;
+    outage.remove();
+    ingress(&scene, "shop", Value::Null, &[("web", "a.test")]).await?;
+    holds(&scene, &["blog blog.test blog*", "web g.test gate*"]).await?;
+
+    // What a deleted owner leaves is the garbage collector's to delete, or to keep.
+    let written = scene.proxy.writes(&scene.path("certificates/blog")).len();
+    plane
+        .kubectl(&["-n", &scene.name, "delete", "ingress", "blog", "--cascade=orphan", "--wait=false"])
+        .await?;
+    scene.at_rest().await?;
+    let since = scene.proxy.writes(&scene.path("certificates/blog")).split_off(written);
+    assert!(since.iter().all(|it| it.path.contains("/status")), "{since:?}");
+    controller.explain(the_examples_work(&scene).await)
+}
+
+async fn a_certificate_follows_its_ingress(scene: &Scene<'_>) -> Result<()> {
+    let terms = json!({ key("profile"): "server", key("duration"): "48h", key("renew-before"): "8h" });
+    ingress(scene, "plain", Value::Null, &[("plain", "plain.test")]).await?;
+    ingress(scene, "shop", terms, &[("web", "b.test"), ("api", "*.api.test"), ("web", "a.test")]).await?;
+    holds(scene, &["api *.api.test shop*", "web a.test,b.test shop*"]).await?;
+    let spec = objects::ready(&scene.certificates, "web").await?.data["spec"].take();
+    let terms = json!([spec["secretName"], spec["profile"], spec["duration"], spec["renewBefore"]]);
+    assert_eq!(terms, json!(["web", "server", "48h", "8h"]));
+    let identity = scene.identity("web").await?;
+    let names = identity.leaf()?.subject_alt_names().unwrap();
+    assert_eq!(Vec::from_iter(names.iter().filter_map(|it| it.dnsname())), ["a.test", "b.test"]);
+
+    // The hosts are put back, and the key is the user's to choose.
+    scene.edit("web", json!({ "dnsNames": ["other.test"], "privateKey": { "size": 384 } })).await?;
+    holds(scene, &["api *.api.test shop*", "web a.test,b.test shop*"]).await?;
+    ingress(scene, "shop", json!({ key("duration"): "90d" }), &[("web", "a.test")]).await?;
+    told(scene, "shop", "CertificateRefused", "2160h for 90 days").await?;
+    holds(scene, &["web a.test,b.test shop*"]).await?;
+    ingress(scene, "shop", json!({}), &[("web", "a.test")]).await?;
+    holds(scene, &["web a.test shop*"]).await?;
+    let spec = objects::ready(&scene.certificates, "web").await?.data["spec"].take();
+    assert_eq!(
+        json!([spec["profile"], spec["duration"], spec["privateKey"]["size"]]),
+        json!([null, null, 384])
+    );
+
+    scene.certificates.delete("web", &Default::default()).await?;
+    holds(scene, &["web a.test shop*"]).await?;
+    ingress(scene, "bare", json!({}), &[]).await?;
+    told(scene, "bare", "InvalidTLS", "no Secret is named").await
+}
+
+async fn foreign_certificates_are_left_alone(scene: &Scene<'_>) -> Result<()> {
+    scene.issue("mine", json!({})).await?;
+    scene.issue("other", json!({ "secretName": "theirs" })).await?;
+    ingress(scene, "same-name", json!({}), &[("mine", "m.test")]).await?;
+    ingress(scene, "same-secret", json!({}), &[("theirs", "t.test")]).await?;
+    told(scene, "same-name", "CertificateConflict", "Certificate mine was not made").await?;
+    told(scene, "same-secret", "CertificateConflict", "Certificate other was not made").await?;
+    ingress(scene, "same-name", Value::Null, &[("mine", "m.test")]).await?;
+    scene.certificates.delete("other", &Default::default()).await?;
+    holds(scene, &["mine web.test ", "theirs t.test same-secret*", "web a.test shop*"]).await?;
+
+    scene.certificates.delete("mine", &Default::default()).await?;
+    ingress(scene, "same-secret", Value::Null, &[("theirs", "t.test")]).await?;
+    holds(scene, &["web a.test shop*"]).await
+}
+
+async fn owners_share_a_secret(scene: &Scene<'_>) -> Result<()> {
+    let references = json!([{ "name": "web" }, { "name": "far", "namespace": "default" }]);
+    let listeners =
+        json!({ "listeners": [{ "hostname": "g.test", "tls": { "certificateRefs": references } }] });
+    front(scene, "Gateway", "gate", json!({ key("duration"): "12h" }), listeners).await?;
+    holds(scene, &["web a.test,g.test shop*,gate"]).await?;
+    told(scene, "gate", "AnnotationsIgnored", "Ingress shop").await?;
+    told(scene, "gate", "InvalidTLS", "default/far is in another namespace").await?;
+    assert_eq!(scene.certificates.get("web").await?.data["spec"]["duration"], Value::Null);
+    Ok(())
+}
+
+async fn the_examples_work(scene: &Scene<'_>) -> Result<()> {
+    let (plane, examples) = (scene.plane, binaries::repository().join("examples/cert-controller"));
+    plane.apply_path(&examples).await?;
+    plane.apply_path(examples.join("features")).await?;
+    for name in ["orders", "broker", "storefront-tls", "front-tls"] {
+        objects::ready(&objects::certificates(&scene.client, "shop"), name).await?;
+    }
+    becomes("the number of roots in the bundle", json!(2), || async {
+        let bundle =
+            Api::<ConfigMap>::namespaced(scene.client.clone(), "reports").get("trusted-roots").await?;
+        Ok(json!(bundle.data.unwrap_or_default()["ca.crt"].matches("BEGIN CERTIFICATE").count()))
+    })
+    .await?;
+    for (object, sign) in [("secret/orders-tls", "truststore.p12"), ("deployment/web", "web-tls/tls.crt")] {
+        eventually(&format!("{object} has {sign}"), || async {
+            ensure!(plane.kubectl(&["-n", "shop", "get", object, "-o", "json"]).await?.contains(sign));
+            Ok(())
+        })
+        .await?;
+    }
+    plane.kubectl(&["delete", "ingresses,gateways,deployments", "--all", "-n", "shop"]).await.map(drop)
+}
