@@ -13,6 +13,26 @@ imagePullSecrets: []
 # The suffix of Service names in this cluster.
 clusterDomain: cluster.local
 
+# With no Secret named here, the controller creates a CA of its own (docs/ca.md). These Secrets are in the release's
+# namespace, and changes to them are taken up without a restart.
+ca:
+  # A TLS Secret to sign with, such as an intermediate that cert-manager renews. It is served as kubeca.svc, with the
+  # embedded CA's profiles. The root is in its ca.crt or at the end of its tls.crt.
+  existingSecret: ""
+  # In place of that: a Secret with a ca-config and the files that it names, mounted at /etc/kubetrust-ca.
+  config:
+    secretName: ""
+    key: ca-config.yaml
+  # For their keys in an HSM or KMS (docs/ca-keys.md): a Secret with the hsm-cfg file, and any PIN file,
+  # mounted at /etc/kubetrust-hsm.
+  hsm:
+    secretName: ""
+    key: hsm.yaml
+  # In a rotation, how long the new root is in every bundle before its CA signs. Clients must reload within it.
+  overlap: 1h
+  # How many Secrets a second a rotation may rewrite.
+  rotationRate: 50
+
 # The ClusterIssuer that the controller applies. It stays at uninstall, and when this is switched off.
 defaultIssuer:
   enabled: true
@@ -58,6 +78,23 @@ csrSigner:
   # Names that any ServiceAccount is approved for, if an issuer's policy allows them too.
   allowedNames: [localhost, 127.0.0.1]
 
+# Mounts a certificate in each Pod labelled kubeca.effectivesecurity/inject=true (docs/pod-injection.md). While no
+# replica is ready, such Pods cannot be created. It leaves out kube-system and the release's namespace.
+webhook:
+  enabled: false
+  port: 9443
+  # The CA's label and the profile for the webhook's own certificate.
+  signer: kubeca.svc/webhook
+
+# Keeps Certificates for annotated Ingresses and Gateways (docs/workloads.md).
+ingress:
+  enabled: false
+
+# Rolls annotated workloads when their certificates change (docs/workloads.md). It adds the right to patch every
+# Deployment, StatefulSet and DaemonSet.
+restart:
+  enabled: false
+
 crds:
   # Install and upgrade the CRDs. They stay at uninstall.
   enabled: true
@@ -87,11 +124,13 @@ resources:
 logLevel: info
 # text or json.
 logFormat: text
-# More flags, such as --ca-cfg=/ca/ca-config.yaml, and the files and variables that go with them.
+# More flags, such as --max-concurrent-reconciles=8, and the files and variables that go with them.
 extraArgs: []
 extraEnv: []
 extraVolumes: []
 extraVolumeMounts: []
+# Such as one that copies a PKCS#11 module into one of extraVolumes.
+initContainers: []
 
 # On every object.
 commonLabels: {}

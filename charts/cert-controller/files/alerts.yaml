@@ -39,4 +39,12 @@
     severity: warning
   annotations:
     summary: The CA of ClusterIssuer {{ $labels.issuer }} ends within 30 days.
-    description: Renew the CA and restart cert-controller.
+    description: Renew or rotate the CA.
+- alert: KubetrustCARotationIncomplete
+  expr: max by (issuer) (kubetrust_clusterissuer_rotation_incomplete) == 1
+  for: 5m
+  labels:
+    severity: warning
+  annotations:
+    summary: Some Secrets or bundles lack the new root of ClusterIssuer {{ $labels.issuer }}, and the rotation goes on.
+    description: Run `kubectl describe cissuer {{ $labels.issuer }}` for their names.

@@ -2,7 +2,9 @@
 {{- fail "leaderElection.enabled=false needs replicas=1" }}
 {{- end }}
 {{- $args := list (print "--cluster-domain=" .Values.clusterDomain) (print "--enable-leader-election=" .Values.leaderElection.enabled) }}
-{{- $args = concat $args (include "cert-controller.signerArgs" . | fromYamlArray) }}
+{{- range list "signerArgs" "webhookArgs" "featureArgs" }}
+{{- $args = concat $args (include (print "cert-controller." .) $ | fromYamlArray) }}
+{{- end }}
 {{- $annotations := deepCopy (.Values.podAnnotations | default dict) }}
 {{- $volumes := .Values.extraVolumes | default list }}
 {{- $mounts := .Values.extraVolumeMounts | default list }}
@@ -12,7 +14,16 @@
 {{- $_ := set $annotations "kubetrust.io/default-issuer-checksum" (include "cert-controller.defaultIssuer" . | sha256sum) }}
 {{- $volumes = append $volumes (dict "name" "default-issuer" "configMap" (dict "name" (include "kubetrust.name" .))) }}
 {{- $mounts = append $mounts (dict "name" "default-issuer" "mountPath" "/etc/kubetrust" "readOnly" true) }}
-{{- end -}}
+{{- end }}
+{{- /* These files are followed while the program runs, so they have no checksum and no subPath. */}}
+{{- range include "cert-controller.caSecrets" . | fromYamlArray }}
+{{- $args = append $args .flag }}
+{{- $volumes = append $volumes (dict "name" .volume "secret" (dict "secretName" .secret)) }}
+{{- $mounts = append $mounts (dict "name" .volume "mountPath" .path "readOnly" true) }}
+{{- end }}
+{{- $container := include "kubetrust.container" (list . $args) | fromYaml }}
+{{- $_ := set $container "ports" (concat $container.ports (include "cert-controller.webhookPorts" . | fromYamlArray)) }}
+{{- $container = merge $container (include "cert-controller.webhookLifecycle" . | fromYaml) -}}
 apiVersion: apps/v1
 kind: Deployment
 metadata:
@@ -42,8 +53,12 @@ spec:
     spec:
       {{- include "kubetrust.pod" . | nindent 6 }}
       {{- include "kubetrust.spread" . | nindent 6 }}
+      {{- with .Values.initContainers }}
+      initContainers:
+        {{- toYaml . | nindent 8 }}
+      {{- end }}
       containers:
-        - {{ include "kubetrust.container" (list . $args) | indent 10 | trim }}
+        - {{ toYaml $container | indent 10 | trim }}
           {{- with $mounts }}
           volumeMounts:
             {{- toYaml . | nindent 12 }}

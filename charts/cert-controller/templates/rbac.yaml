@@ -18,6 +18,8 @@
   resources: [events]
   verbs: [create]
 {{- include "cert-controller.signerRules" . }}
+{{- include "cert-controller.webhookRules" . }}
+{{- include "cert-controller.featureRules" . }}
 {{- if .Values.defaultIssuer.enabled }}
 - apiGroups: [kubeca.effectivesecurity]
   resources: [clusterissuers]

@@ -1,5 +1,6 @@
 //! What the charts render, and what an API server makes of that.
 
+pub(crate) mod features;
 mod keyvault;
 mod pod_identity;
 mod runtime;

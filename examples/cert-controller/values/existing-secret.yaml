@@ -1,0 +1,3 @@
+# Signs with an intermediate that something else issues and renews, in a TLS Secret in the release's namespace.
+ca:
+  existingSecret: issuing-ca
