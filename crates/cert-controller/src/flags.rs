@@ -21,11 +21,16 @@ pub(crate) struct Flags {
     #[arg(long, value_name = "FILE")]
     pub(crate) ca_cfg: Option<PathBuf>,
 
-    /// Where the ca-config's keys are held. Only PEM keys are supported, which is "" or inmem
+    /// A mounted TLS Secret (tls.crt, tls.key, and ca.crt if needed) to sign with, in place of the embedded CA
+    #[arg(long, value_name = "DIR", conflicts_with = "ca_cfg")]
+    pub(crate) ca_dir: Option<PathBuf>,
+
+    /// The PKCS#11 token or AWS KMS that holds the keys which pkcs11: URIs name; "" or inmem for none [default:
+    /// /kubeca/etc/aws-kms-us-west-2.json]
     #[arg(long, value_name = "FILE")]
     pub(crate) hsm_cfg: Option<String>,
 
-    /// The Secret that holds the embedded CA
+    /// The Secret that holds the embedded CA, and the progress of any CA's rotation
     #[arg(long, value_name = "NAME", default_value = "kubetrust-ca", value_parser = object_name)]
     pub(crate) ca_secret: String,
 
@@ -69,6 +74,9 @@ pub(crate) struct Flags {
     /// The same as --log-format json
     #[arg(long)]
     stackdriver: bool,
+
+    #[command(flatten)]
+    pub(crate) rotation: crate::rotation::Flags,
 
     #[command(flatten)]
     pub(crate) pod_signer: crate::signer::pod::Flags,

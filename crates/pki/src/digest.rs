@@ -37,11 +37,11 @@ impl Digest {
         Self { hash, bytes }
     }
 
-    /// A digest for `key` to sign as proof that it is at hand. It is that of no certificate.
-    pub fn challenge(key: &PublicKey) -> Result<Self, Error> {
+    /// A digest for a key to sign as proof that it is at hand. It is that of no certificate.
+    pub fn challenge(hash: Hash) -> Result<Self, Error> {
         let mut nonce = [0; 32];
         openssl::rand::rand_bytes(&mut nonce)?;
-        Ok(Self::of(key.ca_kind()?.hash(), &[b"kubetrust key check ".as_slice(), &nonce].concat()))
+        Ok(Self::of(hash, &[b"kubetrust key check ".as_slice(), &nonce].concat()))
     }
 
     /// The hash that made it.
@@ -94,6 +94,13 @@ impl Digest {
     }
 }
 
+impl PublicKey {
+    /// The hash that a CA with this key signs with.
+    pub fn signing_hash(&self) -> Result<Hash, Error> {
+        Ok(self.ca_kind()?.hash())
+    }
+}
+
 /// Turns an ECDSA signature as PKCS#11 returns it, `r` and then `s` at equal length, into the DER of X.509.
 pub fn ecdsa_to_der(pair: &[u8]) -> Result<Vec<u8>, Error> {
     if pair.is_empty() || !pair.len().is_multiple_of(2) {
@@ -115,11 +122,12 @@ mod tests {
         let keys = [KeyKind::P256, KeyKind::P256, KeyKind::P384, KeyKind::P521, KeyKind::Rsa(2048)]
             .map(|kind| PrivateKey::generate(kind).unwrap());
         for key in keys.iter().map(PrivateKey::public) {
-            let challenge = Digest::challenge(key).unwrap();
+            let hash = key.signing_hash().unwrap();
+            let challenge = Digest::challenge(hash).unwrap();
             for signer in &keys {
                 let signature = signer.sign(&challenge).unwrap();
                 assert_eq!(challenge.is_signed_by(key, &signature), signer.public() == key);
-                assert!(!Digest::challenge(key).unwrap().is_signed_by(key, &signature));
+                assert!(!Digest::challenge(hash).unwrap().is_signed_by(key, &signature));
             }
             assert!(!challenge.is_signed_by(key, b""));
         }

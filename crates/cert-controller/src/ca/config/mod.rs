@@ -1,24 +1,28 @@
 //! Loads an xpki ca-config. Every error names the file and the key.
 
+mod files;
+mod hsm;
+mod key_file;
 mod profile;
+mod source;
 #[cfg(test)]
 mod tests;
 
-use std::collections::BTreeMap;
-use std::path::{Path, PathBuf};
+use std::path::Path;
 use std::sync::Arc;
 
-use anyhow::{Context, Result, bail, ensure};
+use anyhow::{Context, Result, ensure};
 use common::document;
-use pki::{Certificate, Chain, Links, PrivateKey};
+use pki::{Certificate, Chain, Links};
 use serde::Deserialize;
 use serde_json::{Map, Value};
 use tracing::warn;
 
-use super::{Authority, Ca, CaKey};
+use self::files::Folder;
+use self::key_file::{KeyFile, Keys};
+pub(crate) use self::source::{LoadError, Source};
+use super::{Ca, CaKey, Candidates, Lineup};
 
-const DEFAULT_CA_CONFIG: &str = "/kubeca/etc/ca-config.yaml";
-const DEFAULT_HSM_CONFIG: &str = "/kubeca/etc/aws-kms-us-west-2.json";
 const OMIT_EXTENSIONS: &str = "omit_disabled_extensions";
 const UNCHECKED_ISSUER_KEYS: [&str; 3] = ["type", "description", OMIT_EXTENSIONS];
 const IGNORED_AIA_KEYS: [&str; 3] = ["crl_expiry", "ocsp_expiry", "crl_renewal"];
@@ -51,9 +55,20 @@ struct Issuer {
     ca_bundle: String,
     root_bundle: String,
     allowed_profiles: Vec<String>,
+    next: Option<Material>,
     aia: Aia,
     #[serde(flatten)]
     other: Map<String, Value>,
+}
+
+/// The paths of one signing CA.
+#[derive(Clone, Default, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+struct Material {
+    cert: String,
+    key: String,
+    ca_bundle: String,
+    root_bundle: String,
 }
 
 #[derive(Default, Deserialize)]
@@ -66,53 +81,18 @@ struct Aia {
     other: Map<String, Value>,
 }
 
-/// The files that the CAs come from.
-pub(crate) struct Source(PathBuf);
-
-/// Why the files give no CAs.
-#[derive(Debug, thiserror::Error)]
-#[error("{cause:#}")]
-pub(crate) struct LoadError {
-    cause: anyhow::Error,
-    /// An HSM or KMS is out of reach, so the same files may load later.
-    pub(crate) is_transient: bool,
+/// What all of a config's issuers draw on.
+struct Shared<'a> {
+    folder: Folder<'a>,
+    keys: &'a Keys<'a>,
+    intermediates: Vec<Certificate>,
+    roots: Vec<Certificate>,
 }
 
-impl Source {
-    /// `None` if the flags leave it to the embedded CA.
-    pub(crate) fn from_flags(flags: &crate::flags::Flags) -> Result<Option<Self>> {
-        Ok(from_flags(flags.ca_cfg.as_deref(), flags.hsm_cfg.as_deref())?.map(Self))
-    }
-
-    pub(crate) async fn load(&self) -> Result<super::Lineup, LoadError> {
-        let authority = load(&self.0).map_err(|cause| LoadError { cause, is_transient: false })?;
-        let only = |ca: Arc<Ca>| super::Candidates { current: (*ca).clone(), next: None };
-        Ok(authority.into_iter().map(|(label, ca)| (label, only(ca))).collect())
-    }
-
-    /// Whether a file differs from what the last load read or failed to read. INTERFACE ONLY.
-    pub(crate) fn has_changed(&self) -> bool {
-        false
-    }
-}
-
-fn from_flags(ca_cfg: Option<&Path>, hsm_cfg: Option<&str>) -> Result<Option<PathBuf>> {
-    if let Some(file) = hsm_cfg.filter(|file| !matches!(*file, "" | "inmem" | DEFAULT_HSM_CONFIG)) {
-        bail!("--hsm-cfg {file}: keys in an HSM or KMS are not supported; use PEM keys and drop the flag");
-    }
-    // A file at the default path that cannot be read must not turn into a different CA.
-    let default = Path::new(DEFAULT_CA_CONFIG);
-    let absent = default.symlink_metadata().is_err_and(|error| error.kind() == std::io::ErrorKind::NotFound);
-    Ok(ca_cfg.or((!absent).then_some(default)).map(Path::to_owned))
-}
-
-fn load(file: &Path) -> Result<Authority> {
-    let folder = Folder(file.parent().unwrap_or(file));
-    let load = || assemble(&document::interpret("", &document::read(file)?)?, &folder);
-    load().with_context(|| format!("ca-config {}", file.display()))
-}
-
-fn assemble(config: &Config, folder: &Folder<'_>) -> Result<Authority> {
+async fn load(file: &Path, keys: &Keys<'_>) -> Result<Lineup> {
+    keys.files.note(file);
+    let (config, folder): (Config, _) =
+        (document::interpret("", &document::read(file)?)?, keys.files.beside(file));
     let section = &config.authority;
     check_other_keys("authority", &section.other, &[])?;
     let enabled = section.issuers.iter().filter(|issuer| !issuer.disabled).count();
@@ -134,28 +114,29 @@ fn assemble(config: &Config, folder: &Folder<'_>) -> Result<Authority> {
         profiles.push((label, Arc::new(profile)));
     }
 
-    let shared = |key: &str, files: &[String]| -> Result<Vec<Certificate>> {
+    let bundles = |key: &str, files: &[String]| -> Result<Vec<Certificate>> {
         let each =
             files.iter().enumerate().map(|(at, file)| folder.bundle(&format!("authority.{key}[{at}]"), file));
         Ok(each.collect::<Result<Vec<_>>>()?.concat())
     };
     let (intermediates, roots) =
-        (shared("ca_bundles", &section.ca_bundles)?, shared("root_bundles", &section.root_bundles)?);
+        (bundles("ca_bundles", &section.ca_bundles)?, bundles("root_bundles", &section.root_bundles)?);
+    let shared = Shared { folder, keys, intermediates, roots };
 
-    let mut authority = BTreeMap::new();
+    let mut lineup = Lineup::new();
     for (at, issuer) in section.issuers.iter().enumerate().filter(|(_, issuer)| !issuer.disabled) {
         let path = format!("authority.issuers[{at}]");
-        let mut ca = issuer.load(&path, folder, &intermediates, &roots)?;
+        let mut cas = issuer.load(&path, &shared).await?;
         for (_, profile) in profiles.iter().filter(|(label, profile)| issuer.serves(label, &profile.name)) {
-            ca.serve(profile.clone());
+            cas.next.iter_mut().chain([&mut cas.current]).for_each(|ca| ca.serve(profile.clone()));
         }
-        for name in issuer.allowed_profiles.iter().filter(|name| !ca.profiles.contains_key(*name)) {
+        for name in issuer.allowed_profiles.iter().filter(|name| !cas.current.profiles.contains_key(*name)) {
             warn!("ca-config: {path}.allowed_profiles lists {name:?}, which is no profile of this issuer");
         }
-        let earlier = authority.insert(issuer.label.clone(), Arc::new(ca));
+        let earlier = lineup.insert(issuer.label.clone(), cas);
         ensure!(earlier.is_none(), "{path}.label: another issuer is labelled {:?} too", issuer.label);
     }
-    Ok(authority)
+    Ok(lineup)
 }
 
 impl Issuer {
@@ -169,32 +150,29 @@ impl Issuer {
         }
     }
 
-    fn load(
-        &self,
-        path: &str,
-        folder: &Folder<'_>,
-        intermediates: &[Certificate],
-        roots: &[Certificate],
-    ) -> Result<Ca> {
-        for (key, value) in [("label", &self.label), ("cert", &self.cert), ("key", &self.key)] {
-            ensure!(!value.is_empty(), "{path}.{key}: required");
-        }
+    async fn load(&self, path: &str, shared: &Shared<'_>) -> Result<Candidates> {
+        ensure!(!self.label.is_empty(), "{path}.label: required");
         check_other_keys(path, &self.other, &UNCHECKED_ISSUER_KEYS)?;
         check_other_keys(&format!("{path}.aia"), &self.aia.other, &IGNORED_AIA_KEYS)?;
 
-        let bundle = |key: &str, file: &str| folder.bundle(&format!("{path}.{key}"), file);
-        let key = folder.read(&format!("{path}.key"), &self.key, read_key)?;
-        // The file may hold a whole chain, in any order.
-        let own = bundle("cert", &self.cert)?;
-        let signer = own.iter().filter(|it| it.public_key().is(key.public())).max_by_key(|it| it.not_after());
-        let signer = signer.with_context(|| {
-            format!("{path}.key: {} is not the key of a certificate in {}", self.key, self.cert)
-        })?;
-        let intermediates = [&own, &bundle("ca_bundle", &self.ca_bundle)?, intermediates].concat();
-        let roots = [&bundle("root_bundle", &self.root_bundle)?, roots].concat();
-        let chain = Chain::build(signer.clone(), &intermediates, &roots)
-            .with_context(|| format!("{path}.cert: {}, with ca_bundle and root_bundle", self.cert))?;
+        // A successor that names no bundles of its own is under the same ones.
+        let or_own = |file: &String, own: &String| if file.is_empty() { own.clone() } else { file.clone() };
+        let complete = |material: &Material| Material {
+            ca_bundle: or_own(&material.ca_bundle, &self.ca_bundle),
+            root_bundle: or_own(&material.root_bundle, &self.root_bundle),
+            ..material.clone()
+        };
+        let own = Material { cert: self.cert.clone(), key: self.key.clone(), ..Material::default() };
+        let (chain, key) = complete(&own).load(path, shared).await?;
+        let mut cas = Candidates { current: self.ca(path, chain, key)?, next: None };
+        if let Some(next) = &self.next {
+            let (chain, key) = complete(next).load(&format!("{path}.next"), shared).await?;
+            cas.next = Some(self.ca(path, chain, key)?);
+        }
+        Ok(cas)
+    }
 
+    fn ca(&self, path: &str, chain: Chain, key: CaKey) -> Result<Ca> {
         let link = |key: &str, url: &str| {
             let url = url.replace("${ISSUER_ID}", chain.key_id()).replace(":ISSUER_ID", chain.key_id());
             ensure!(
@@ -213,12 +191,27 @@ impl Issuer {
     }
 }
 
-fn read_key(text: &str) -> Result<CaKey> {
-    if let Some(uri) = text.trim_start().strip_prefix("pkcs11:") {
-        let maker = uri.split(';').find_map(|part| part.strip_prefix("manufacturer=")).unwrap_or("PKCS11");
-        bail!("it names a key in {}; keys in an HSM or KMS are not supported, only PEM", maker.trim());
+impl Material {
+    async fn load(&self, path: &str, shared: &Shared<'_>) -> Result<(Chain, CaKey)> {
+        for (key, value) in [("cert", &self.cert), ("key", &self.key)] {
+            ensure!(!value.is_empty(), "{path}.{key}: required");
+        }
+        let bundle = |key: &str, file: &str| shared.folder.bundle(&format!("{path}.{key}"), file);
+        let key = shared.folder.read(&format!("{path}.key"), &self.key, KeyFile::parse)?;
+        // The file may hold a whole chain, in any order.
+        let own = bundle("cert", &self.cert)?;
+        let intermediates =
+            [&own[..], &bundle("ca_bundle", &self.ca_bundle)?, &shared.intermediates].concat();
+        let roots = [&bundle("root_bundle", &self.root_bundle)?[..], &shared.roots].concat();
+        let opened =
+            shared.keys.open(key, &own).await.with_context(|| format!("{path}.key: {}", self.key))?;
+        let (key, signer) = opened.with_context(|| {
+            format!("{path}.key: {} is not the key of a certificate in {}", self.key, self.cert)
+        })?;
+        let chain = Chain::build(signer, &intermediates, &roots)
+            .with_context(|| format!("{path}.cert: {}, with ca_bundle and root_bundle", self.cert))?;
+        Ok((chain, key))
     }
-    Ok(CaKey::Local(PrivateKey::from_pem(text.as_bytes())?))
 }
 
 /// xpki has further keys here that do not bear on signing, so an unknown one is only a warning.
@@ -231,29 +224,4 @@ fn check_other_keys(path: &str, other: &Map<String, Value>, ignored: &[&str]) ->
         }
     }
     Ok(())
-}
-
-/// The folder of the ca-config.
-struct Folder<'a>(&'a Path);
-
-impl Folder<'_> {
-    /// xpki looks for a relative path in the working directory; people also expect it beside the config.
-    fn read<T>(&self, key: &str, file: &str, parse: impl FnOnce(&str) -> Result<T>) -> Result<T> {
-        // Errors repeat the path, which must then not be a key.
-        ensure!(
-            !file.contains("-----BEGIN") && !file.contains('\n'),
-            "{key}: must be a file's path, not its content"
-        );
-        let path = if Path::new(file).exists() { PathBuf::from(file) } else { self.0.join(file) };
-        document::read_text(&path)
-            .and_then(|text| parse(&text))
-            .with_context(|| format!("{key}: {}", path.display()))
-    }
-
-    fn bundle(&self, key: &str, file: &str) -> Result<Vec<Certificate>> {
-        if file.is_empty() {
-            return Ok(Vec::new());
-        }
-        self.read(key, file, |text| Ok(Certificate::all_from_pem(text.as_bytes())?))
-    }
 }

@@ -1,24 +1,137 @@
 //! The keys that CAs sign with.
 
-use pki::{Digest, PrivateKey, PublicKey};
+mod gate;
+pub(super) mod kms;
+pub(super) mod pkcs11;
+
+use std::fmt;
+use std::sync::Arc;
+use std::time::Duration;
+
+use pki::{Certificate, Digest, Hash, PrivateKey, PublicKey};
+
+use self::gate::Gate;
+
+/// Longer than a signature may take: a network HSM needs seconds for its first connection.
+const OPENING: Duration = Duration::from_secs(10);
 
 /// Where a CA's key lives. A key gets only a digest and may take its time, as one in an HSM or KMS needs.
 #[derive(Clone, Debug)]
 pub(crate) enum CaKey {
     /// In this process.
     Local(PrivateKey),
+    /// In an HSM or KMS.
+    Remote(Arc<Remote>),
+}
+
+/// What holds keys that cannot be read.
+pub(super) enum Store {
+    Pkcs11(pkcs11::Token),
+    Kms(kms::Attributes),
+}
+
+/// A key that has proved to be the one behind `public`.
+pub(crate) struct Remote {
+    public: PublicKey,
+    handle: Handle,
+    gate: Gate,
+}
+
+enum Handle {
+    Pkcs11(pkcs11::Key),
+    Kms(Box<kms::Key>),
+}
+
+/// Why an HSM or KMS did not do as asked. It holds no PIN or credential.
+#[derive(Debug, thiserror::Error)]
+#[error("{message}")]
+pub(super) struct Fault {
+    message: String,
+    /// It may pass without a change to the controller's files or environment.
+    pub(super) is_transient: bool,
+}
+
+impl Fault {
+    fn transient(message: impl Into<String>) -> Self {
+        Self { message: message.into(), is_transient: true }
+    }
+
+    fn fatal(message: impl Into<String>) -> Self {
+        Self { message: message.into(), is_transient: false }
+    }
 }
 
 impl CaKey {
+    /// Finds the key `id` and has it sign. `None` if it is the key of none of `certificates`.
+    pub(super) async fn open(
+        store: &Store,
+        id: &[u8],
+        certificates: &[Certificate],
+    ) -> anyhow::Result<Option<Self>> {
+        let late = |_| Fault::transient(format!("the HSM or KMS gave no answer within {OPENING:?}"));
+        let remote =
+            tokio::time::timeout(OPENING, Remote::open(store, id, certificates)).await.map_err(late)?;
+        Ok(remote?.map(|remote| Self::Remote(Arc::new(remote))))
+    }
+
     pub(super) fn public(&self) -> &PublicKey {
         match self {
             Self::Local(key) => key.public(),
+            Self::Remote(key) => &key.public,
         }
     }
 
     pub(super) async fn sign(&self, digest: &Digest) -> Result<Vec<u8>, pki::Error> {
         match self {
             Self::Local(key) => key.sign(digest),
+            // Boxed, so that passes which sign locally stay small.
+            Self::Remote(key) => Box::pin(key.gate.pass(key.handle.sign(digest)))
+                .await
+                .map_err(|fault| pki::Error::KeyUnavailable(fault.message)),
         }
+    }
+}
+
+impl Remote {
+    async fn open(store: &Store, id: &[u8], certificates: &[Certificate]) -> anyhow::Result<Option<Self>> {
+        let mut candidates = certificates.iter().map(Certificate::public_key);
+        let (handle, public) = match store {
+            Store::Pkcs11(token) => {
+                // A token need not hold the public half, so a signature has to tell.
+                let (key, challenge) =
+                    (pkcs11::Key::open(token, id).await?, Digest::challenge(Hash::Sha256)?);
+                let signature = key.sign(&challenge).await?;
+                (Handle::Pkcs11(key), candidates.find(|it| challenge.is_signed_by(it, &signature)))
+            }
+            Store::Kms(attributes) => {
+                let (key, public) = kms::Key::open(attributes, &String::from_utf8_lossy(id)).await?;
+                (Handle::Kms(Box::new(key)), candidates.find(|it| it.is(&public)))
+            }
+        };
+        let Some(public) = public else { return Ok(None) };
+        let challenge = Digest::challenge(public.signing_hash()?)?;
+        anyhow::ensure!(
+            challenge.is_signed_by(public, &handle.sign(&challenge).await?),
+            pki::Error::BadSignature
+        );
+        Ok(Some(Self { public: public.clone(), handle, gate: Gate::default() }))
+    }
+}
+
+impl Handle {
+    async fn sign(&self, digest: &Digest) -> Result<Vec<u8>, Fault> {
+        match self {
+            Self::Pkcs11(key) => key.sign(digest).await,
+            Self::Kms(key) => key.sign(digest).await,
+        }
+    }
+}
+
+impl fmt::Debug for Remote {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(match self.handle {
+            Handle::Pkcs11(_) => "PKCS#11",
+            Handle::Kms(_) => "AWS KMS",
+        })
     }
 }

@@ -1,11 +1,18 @@
+mod reload;
+
+use std::collections::BTreeMap;
 use std::fs;
 
+use clap::Parser;
+use futures::FutureExt;
 use jiff::Timestamp;
-use pki::{KeyKind, Name, Names, Role, Template, Usages};
+use pki::{KeyKind, Name, Names, PrivateKey, Role, Template, Usages};
 use serde_json::json;
 use tempfile::TempDir;
 
 use super::*;
+use crate::ca::Authority;
+use crate::flags::Flags;
 use crate::testing::{merged, span};
 
 /// A folder with `root.crt`, `root.key`, and an intermediate in `ca.crt` and `ca.key`.
@@ -35,9 +42,25 @@ fn folder() -> TempDir {
     folder
 }
 
+fn source(args: &[(&str, &Path)]) -> Source {
+    let args = args.iter().map(|(flag, path)| format!("--{flag}={}", path.display()));
+    Source::from_flags(&Flags::parse_from(["test".to_owned()].into_iter().chain(args))).unwrap().unwrap()
+}
+
+/// With PEM keys a load never waits.
+fn load_now(source: &Source) -> Result<Lineup> {
+    source
+        .load()
+        .now_or_never()
+        .unwrap()
+        .inspect_err(|error| assert!(!error.is_transient))
+        .map_err(Into::into)
+}
+
 fn load_bytes(folder: &TempDir, name: &str, content: impl AsRef<[u8]>) -> Result<Authority> {
     fs::write(folder.path().join(name), content).unwrap();
-    load(&folder.path().join(name))
+    let lineup = load_now(&source(&[("ca-cfg", &folder.path().join(name))]))?;
+    Ok(lineup.into_iter().map(|(label, cas)| (label, Arc::new(cas.current))).collect())
 }
 
 fn issuer(patch: Value) -> Value {
@@ -197,6 +220,14 @@ fn a_wrong_config_names_its_file_and_key() {
         (one(json!({ "cert": "ca.key" })), "authority.issuers[0].cert", "no PEM block"),
         (one(json!({ "key": "root.key" })), "authority.issuers[0].key", "not the key of"),
         (one(json!({ "key": "kms.key" })), "authority.issuers[0].key", "GCPKMS"),
+        (one(json!({ "key": "pkcs11:id=1" })), "authority.issuers[0].key", "not its content"),
+        (one(json!({ "next": { "cert": "ca.crt" } })), "authority.issuers[0].next.key", "required"),
+        (one(json!({ "next": { "crt": "ca.crt" } })), "authority.issuers[0].next.crt", "unknown field"),
+        (
+            one(json!({ "next": { "cert": "ca.crt", "key": "root.key" } })),
+            "authority.issuers[0].next.key",
+            "not the key of",
+        ),
         (one(json!({ "key": key })), "authority.issuers[0].key", "not its content"),
         (one(json!({ "root_bundle": null })), "authority.issuers[0].cert", "no bundle holds"),
         (one(json!({ "aia": { "crl_url": "http://é" } })), "authority.issuers[0].aia.crl_url", "ASCII"),

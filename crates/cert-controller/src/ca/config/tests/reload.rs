@@ -1,0 +1,112 @@
+//! Successors, mounted Secrets, and noticing a change.
+
+use super::*;
+
+fn text(folder: &TempDir, name: &str) -> String {
+    fs::read_to_string(folder.path().join(name)).unwrap()
+}
+
+/// Writes `config.yaml` with one issuer, and returns its path.
+fn write_config(folder: &TempDir, patch: Value) -> std::path::PathBuf {
+    let config = merged(issuers([patch]), &profile(json!({ "expiry": "24h", "usages": ["signing"] })));
+    fs::write(folder.path().join("config.yaml"), config.to_string()).unwrap();
+    folder.path().join("config.yaml")
+}
+
+#[test]
+fn a_successor_has_the_issuers_profiles_and_by_default_its_bundles() {
+    let (old, new) = (folder(), folder());
+    let [cert, key, root] = ["ca.crt", "ca.key", "root.crt"].map(|name| new.path().join(name));
+    for (next, signer, under) in [
+        (json!({ "cert": cert, "key": key, "root_bundle": root }), &new, &new),
+        (json!({ "cert": "ca.crt", "key": "ca.key" }), &old, &old),
+    ] {
+        let config =
+            write_config(&old, json!({ "next": next, "aia": { "crl_url": "http://ca/${ISSUER_ID}" } }));
+        let Candidates { current, next } = &load_now(&source(&[("ca-cfg", &config)])).unwrap()["a"];
+        let next = next.as_ref().unwrap();
+        assert_eq!(current.chain.pem(), text(&old, "ca.crt"));
+        assert_eq!([next.chain.pem(), &next.roots], [text(signer, "ca.crt"), text(under, "root.crt")]);
+        assert_eq!((next.label.as_str(), next.profiles.len()), ("a", 1));
+        assert_eq!(next.links.crl, Some(format!("http://ca/{}", next.chain.key_id())));
+    }
+}
+
+#[test]
+fn a_change_to_any_file_shows_also_after_a_failed_load() {
+    let folder = folder();
+    let file = |name: &str| folder.path().join(name);
+    fs::write(file("hsm.yaml"), "{manufacturer: PKCS11, path: unused.so, token_label: t, pin: 'file:pin'}")
+        .unwrap();
+    fs::write(file("pin"), "1234").unwrap();
+    let config = write_config(&folder, json!({ "next": { "cert": "root.crt", "key": "root.key" } }));
+    let source = source(&[("ca-cfg", &config), ("hsm-cfg", &file("hsm.yaml"))]);
+    load_now(&source).unwrap();
+    for name in ["config.yaml", "ca.crt", "ca.key", "root.crt", "root.key", "hsm.yaml", "pin"] {
+        let content = text(&folder, name);
+        fs::write(file(name), &content).unwrap();
+        assert!(!source.has_changed(), "{name} is only newer");
+
+        fs::write(file(name), format!("{content}\n")).unwrap();
+        assert!(source.has_changed(), "{name} is edited");
+        fs::remove_file(file(name)).unwrap();
+        assert!(load_now(&source).is_err() && !source.has_changed(), "{name} is missing");
+        fs::write(file(name), &content).unwrap();
+        assert!(source.has_changed(), "{name} is back");
+        load_now(&source).unwrap();
+    }
+}
+
+#[test]
+fn a_key_elsewhere_must_be_where_the_hsm_cfg_says() {
+    let folder = folder();
+    let (config, hsm) = (write_config(&folder, json!({ "key": "kms.key" })), folder.path().join("hsm.yaml"));
+    fs::write(folder.path().join("kms.key"), "pkcs11:manufacturer=PKCS11;model=a;id=1\n").unwrap();
+    let token = "path: /absent.so, token_label: t, pin: p";
+    for (content, cause) in [
+        ("manufacturer: inmem".to_owned(), "needs an --hsm-cfg"),
+        (format!("{{manufacturer: SoftHSM, model: a, {token}}}"), r#"is for "SoftHSM", model "a""#),
+        (format!("{{manufacturer: PKCS11, model: b, {token}}}"), r#"is for "PKCS11", model "b""#),
+    ] {
+        fs::write(&hsm, content).unwrap();
+        let error = load_now(&source(&[("ca-cfg", &config), ("hsm-cfg", &hsm)])).unwrap_err().to_string();
+        assert!(error.contains("issuers[0].key: kms.key: ") && error.contains(cause), "{error}");
+    }
+}
+
+#[test]
+fn a_mounted_tls_secret_is_served_like_the_embedded_ca() {
+    let folder = folder();
+    let [root, root_key, ca, key] =
+        ["root.crt", "root.key", "ca.crt", "ca.key"].map(|name| text(&folder, name));
+    let (whole, junk) = (format!("{ca}{root}"), "junk".to_owned());
+    for (case, chain, key, roots, want) in [
+        ("an intermediate", &ca, &key, Some(&*root), Ok(&ca)),
+        ("the root in the chain", &whole, &key, None, Ok(&ca)),
+        ("a root that signs", &root, &root_key, Some(""), Ok(&root)),
+        ("no root", &ca, &key, None, Err("tls.crt, with the root there or in ca.crt: ")),
+        ("another key", &ca, &root_key, Some(&*root), Err("tls.key is not the key of")),
+        ("no key", &ca, &junk, Some(&*root), Err("tls.key: no PEM block")),
+        ("bad roots", &whole, &key, Some(&*junk), Err("ca.crt: no PEM block")),
+    ] {
+        let mount = TempDir::new().unwrap();
+        for (name, content) in [("tls.crt", Some(&**chain)), ("tls.key", Some(&**key)), ("ca.crt", roots)] {
+            content.into_iter().for_each(|content| fs::write(mount.path().join(name), content).unwrap());
+        }
+        let source = source(&[("ca-dir", mount.path())]);
+        match (load_now(&source), want) {
+            (Ok(lineup), Ok(signer)) => {
+                let ca = &lineup["kubeca.svc"].current;
+                assert_eq!((ca.chain.pem(), &ca.roots), (&**signer, &root), "{case}");
+                assert!(
+                    ca.profiles.keys().eq(crate::testing::AUTHORITY["kubeca.svc"].profiles.keys()),
+                    "{case}"
+                );
+                fs::write(mount.path().join("ca.crt"), &whole).unwrap();
+                assert!(source.has_changed(), "{case}");
+            }
+            (Err(error), Err(cause)) => assert!(error.to_string().contains(cause), "{case}: {error}"),
+            (got, _) => panic!("{case}: {got:?}"),
+        }
+    }
+}

@@ -1,0 +1,73 @@
+//! Keeps a slow key from holding the workers that other CAs, and repairs, need too.
+
+use std::sync::Mutex;
+use std::time::Duration;
+
+use common::lock;
+use tokio::time::{Instant, timeout};
+
+use super::Fault;
+
+/// An HSM or KMS that is well answers in tens of milliseconds.
+const SLOW: Duration = Duration::from_secs(2);
+const DEADLINE: Duration = Duration::from_secs(5);
+/// How long a slow call counts against a key that is not called again.
+const MEMORY: Duration = Duration::from_secs(30);
+
+/// After a slow call it lets one call through at a time, and fails the others at once, until one is quick.
+#[derive(Default)]
+pub(super) struct Gate {
+    slow_until: Mutex<Option<Instant>>,
+    turn: tokio::sync::Mutex<()>,
+}
+
+impl Gate {
+    pub(super) async fn pass<T>(&self, call: impl Future<Output = Result<T, Fault>>) -> Result<T, Fault> {
+        let start = Instant::now();
+        let is_slow = lock(&self.slow_until).is_some_and(|end| start < end);
+        let busy = |_| Fault::transient("the HSM or KMS is slow, and gets one request at a time");
+        let _turn = is_slow.then(|| self.turn.try_lock()).transpose().map_err(busy)?;
+        let outcome = timeout(DEADLINE, call).await;
+        *lock(&self.slow_until) = (start.elapsed() >= SLOW).then(|| Instant::now() + MEMORY);
+        outcome.map_err(|_| Fault::transient(format!("the HSM or KMS gave no answer within {DEADLINE:?}")))?
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use futures::future::join_all;
+    use tokio::time::sleep;
+
+    use super::*;
+
+    /// Starts three calls that take `seconds`. For each: whether it succeeded, and how long it held its worker.
+    async fn three(gate: &Gate, seconds: u64) -> Vec<(bool, u64)> {
+        let call = || async {
+            let start = Instant::now();
+            let signing = async {
+                sleep(Duration::from_secs(seconds)).await;
+                Ok(())
+            };
+            (gate.pass(signing).await.is_ok(), start.elapsed().as_secs())
+        };
+        join_all([call(), call(), call()]).await
+    }
+
+    #[tokio::test(start_paused = true)]
+    async fn a_slow_key_holds_one_worker_until_it_is_quick_again() {
+        let (gate, refused) = (Gate::default(), (false, 0));
+        for (case, pause, seconds, want) in [
+            ("quick", 0, 1, [(true, 1); 3]),
+            ("it starts to hang", 0, 999, [(false, 5); 3]),
+            ("it still hangs", 29, 999, [(false, 5), refused, refused]),
+            ("slow", 0, 2, [(true, 2), refused, refused]),
+            ("the first quick call", 0, 1, [(true, 1), refused, refused]),
+            ("recovered", 0, 1, [(true, 1); 3]),
+            ("slow again", 0, 3, [(true, 3); 3]),
+            ("long after", 30, 1, [(true, 1); 3]),
+        ] {
+            sleep(Duration::from_secs(pause)).await;
+            assert_eq!(three(&gate, seconds).await, want, "{case}");
+        }
+    }
+}

@@ -1,0 +1,167 @@
+//! AWS credentials, replaced before they expire.
+
+use std::path::PathBuf;
+use std::time::Duration;
+
+use aws_credential_types::Credentials;
+use jiff::{SignedDuration, Timestamp};
+use reqwest::header::AUTHORIZATION;
+use reqwest::{Client, Url};
+use serde_json::Value;
+use tokio::sync::Mutex;
+use tracing::warn;
+use zeroize::Zeroizing;
+
+use super::Fault;
+use super::http::{self, Reply};
+
+/// How long before their end credentials are replaced, unless that is over half their life.
+const MARGIN: SignedDuration = SignedDuration::from_mins(5);
+/// Between failed attempts, while the old credentials still serve.
+const RETRY: SignedDuration = SignedDuration::from_secs(30);
+/// Leaves time to sign with the old credentials, within a signature's deadline.
+const TIMEOUT: Duration = Duration::from_secs(3);
+
+pub(super) enum Provider {
+    Fixed(Credentials),
+    WebIdentity {
+        sts: Url,
+        role: String,
+        session: String,
+        token: Token,
+    },
+    /// EKS Pod Identity, or ECS.
+    Container {
+        agent: Url,
+        token: Option<Token>,
+    },
+}
+
+pub(super) enum Token {
+    /// Read at each use, since the kubelet replaces it.
+    File(PathBuf),
+    Text(Zeroizing<String>),
+}
+
+impl Token {
+    fn read(&self) -> Result<Zeroizing<String>, Fault> {
+        match self {
+            Self::Text(text) => Ok(text.clone()),
+            Self::File(file) => match common::document::read_text(file) {
+                Ok(text) => Ok(Zeroizing::new(text).trim().to_owned().into()),
+                Err(error) => {
+                    Err(Fault::transient(format!("cannot read the token {}: {error}", file.display())))
+                }
+            },
+        }
+    }
+}
+
+pub(super) struct Lease {
+    pub(super) credentials: Credentials,
+    pub(super) renew_at: Timestamp,
+    expiry: Timestamp,
+}
+
+impl Lease {
+    /// From the fields of a reply, which STS and the agents name alike but for the token.
+    pub(super) fn read(field: impl Fn(&str) -> Option<String>, token: &str, now: Timestamp) -> Option<Self> {
+        let (id, secret) = (field("AccessKeyId")?, field("SecretAccessKey")?);
+        let expiry = field("Expiration").map_or(Some(Timestamp::MAX), |text| text.parse().ok())?;
+        let margin = (expiry.duration_since(now) / 2).clamp(SignedDuration::ZERO, MARGIN);
+        let credentials = Credentials::new(id, secret, field(token), None, "pod");
+        Some(Self { credentials, renew_at: expiry.checked_sub(margin).ok()?, expiry })
+    }
+}
+
+pub(super) struct Supply {
+    provider: Provider,
+    http: Client,
+    /// Held across a request, so that concurrent signatures share it.
+    lease: Mutex<Option<Lease>>,
+}
+
+impl Supply {
+    pub(super) fn new(provider: Provider, http: &Client) -> Result<Self, Fault> {
+        let http = match provider {
+            // The agent is on the node, where no proxy can reach it.
+            Provider::Container { .. } => http::client(Client::builder().no_proxy())?,
+            _ => http.clone(),
+        };
+        Ok(Self { provider, http, lease: Mutex::default() })
+    }
+
+    pub(super) async fn get(&self, now: Timestamp) -> Result<Credentials, Fault> {
+        let mut held = self.lease.lock().await;
+        if let Some(lease) = held.as_ref().filter(|lease| now < lease.renew_at) {
+            return Ok(lease.credentials.clone());
+        }
+        match (self.fetch(now).await, held.as_mut().filter(|lease| now < lease.expiry)) {
+            (Ok(lease), _) => Ok(held.insert(lease).credentials.clone()),
+            (Err(fault), Some(lease)) => {
+                warn!(until = %lease.expiry, "keeping the old AWS credentials: {fault}");
+                lease.renew_at = lease.expiry.min(now + RETRY);
+                Ok(lease.credentials.clone())
+            }
+            (Err(fault), None) => Err(fault),
+        }
+    }
+
+    /// Has the next call ask for new credentials.
+    pub(super) async fn forget(&self) {
+        self.lease.lock().await.take();
+    }
+
+    async fn fetch(&self, now: Timestamp) -> Result<Lease, Fault> {
+        match &self.provider {
+            Provider::Fixed(credentials) => Ok(Lease {
+                credentials: credentials.clone(),
+                renew_at: Timestamp::MAX,
+                expiry: Timestamp::MAX,
+            }),
+            Provider::WebIdentity { sts, role, session, token } => {
+                let token = token.read()?;
+                let form = [
+                    ("Action", "AssumeRoleWithWebIdentity"),
+                    ("Version", "2011-06-15"),
+                    ("RoleArn", role),
+                    ("RoleSessionName", session),
+                    ("WebIdentityToken", &token),
+                ];
+                let reply =
+                    http::send("STS", self.http.post(sts.clone()).form(&form).timeout(TIMEOUT)).await?;
+                from_sts(&reply, &token, now)
+            }
+            Provider::Container { agent, token } => {
+                let token = token.as_ref().map(Token::read).transpose()?.unwrap_or_default();
+                let mut request = self.http.get(agent.clone()).timeout(TIMEOUT);
+                if !token.is_empty() {
+                    request = request.header(AUTHORIZATION, token.as_str());
+                }
+                from_agent(&http::send("the AWS credentials agent", request).await?, &token, now)
+            }
+        }
+    }
+}
+
+/// The reply is XML, whose values here need no unescaping.
+pub(super) fn from_sts(reply: &Reply, token: &str, now: Timestamp) -> Result<Lease, Fault> {
+    let element = |name: &str| {
+        let (_, rest) = reply.body.split_once(&format!("<{name}>"))?;
+        Some(rest.split_once('<')?.0.trim().to_owned())
+    };
+    Lease::read(element, "SessionToken", now).filter(|_| reply.status == 200).ok_or_else(|| {
+        let [code, text] = ["Code", "Message"].map(|name| element(name).unwrap_or_default());
+        Fault::transient(format!("STS gives no credentials: {}", reply.describe(&code, &text, token)))
+    })
+}
+
+pub(super) fn from_agent(reply: &Reply, token: &str, now: Timestamp) -> Result<Lease, Fault> {
+    let body: Value = serde_json::from_str(&reply.body).unwrap_or_default();
+    let field = |name: &str| body[name].as_str().map(str::to_owned);
+    Lease::read(field, "Token", now).filter(|_| reply.status == 200).ok_or_else(|| {
+        // A refusal is plain text, but the body of a success may hold credentials.
+        let text = if reply.status >= 400 { reply.body.as_str() } else { "" };
+        Fault::transient(format!("the AWS credentials agent gives none: {}", reply.describe("", text, token)))
+    })
+}

@@ -1,0 +1,51 @@
+//! Requests to AWS, with bounded replies and errors that are safe to show.
+
+use std::time::Duration;
+
+use common::shorten;
+use reqwest::{Client, ClientBuilder, RequestBuilder, redirect, tls};
+use zeroize::Zeroizing;
+
+use super::Fault;
+
+/// The largest reply, credentials from STS, has a few kilobytes.
+const MAX_REPLY_BYTES: usize = 256 << 10;
+/// Load balancers and NATs forget an idle connection, some without saying so.
+const IDLE: Duration = Duration::from_secs(30);
+
+pub(super) struct Reply {
+    pub(super) status: u16,
+    pub(super) body: Zeroizing<String>,
+}
+
+impl Reply {
+    /// One line for a refusal. AWS may quote the request, with `secret` in it, mostly on later lines.
+    pub(super) fn describe(&self, code: &str, text: &str, secret: &str) -> String {
+        let line = format!("HTTP {} {code} {}", self.status, text.lines().next().unwrap_or_default());
+        let line = if secret.is_empty() { line } else { line.replace(secret, "…") };
+        shorten(line.split_whitespace().collect::<Vec<_>>().join(" "), 500)
+    }
+}
+
+pub(super) fn client(builder: ClientBuilder) -> Result<Client, Fault> {
+    builder
+        .user_agent(concat!("kubetrust-cert-controller/", env!("CARGO_PKG_VERSION")))
+        .tls_version_min(tls::Version::TLS_1_2)
+        .redirect(redirect::Policy::none())
+        .pool_idle_timeout(IDLE)
+        .build()
+        .map_err(|error| Fault::fatal(format!("cannot set up TLS for AWS: {:#}", anyhow::Error::new(error))))
+}
+
+pub(super) async fn send(peer: &str, request: RequestBuilder) -> Result<Reply, Fault> {
+    let failed = |error| Fault::transient(format!("cannot reach {peer}: {:#}", anyhow::Error::new(error)));
+    let mut response = request.send().await.map_err(failed)?;
+    let mut body = Zeroizing::new(Vec::new());
+    while let Some(chunk) = response.chunk().await.map_err(failed)? {
+        if body.len() + chunk.len() > MAX_REPLY_BYTES {
+            return Err(Fault::transient(format!("the reply of {peer} is larger than 256 KiB")));
+        }
+        body.extend_from_slice(&chunk);
+    }
+    Ok(Reply { status: response.status().as_u16(), body: String::from_utf8_lossy(&body).into_owned().into() })
+}

@@ -1,0 +1,249 @@
+//! The blocking calls into one module, and the recovery of its sessions.
+
+use std::collections::HashMap;
+use std::path::PathBuf;
+use std::time::{Duration, Instant};
+
+use cryptoki::context::{CInitializeArgs, CInitializeFlags, Pkcs11};
+use cryptoki::error::{Error, RvError};
+use cryptoki::mechanism::Mechanism;
+use cryptoki::object::{Attribute, AttributeType, KeyType, ObjectClass, ObjectHandle};
+use cryptoki::session::{Session, UserType};
+use cryptoki::types::AuthPin;
+use pki::Digest;
+
+use super::{Fault, Pin, TokenName};
+
+/// One key that keeps failing must leave the module's other keys time to sign.
+const RESTART_PAUSE: Duration = Duration::from_secs(2);
+
+pub(super) struct Driver {
+    path: PathBuf,
+    library: Option<Pkcs11>,
+    is_initialised: bool,
+    restarted: Option<Instant>,
+    /// The PIN that each token last accepted. One that is then refused is dropped, since tokens lock.
+    pins: HashMap<TokenName, Pin>,
+    logins: HashMap<TokenName, Login>,
+}
+
+struct Login {
+    session: Session,
+    keys: HashMap<Vec<u8>, (ObjectHandle, KeyType)>,
+}
+
+enum Trouble {
+    /// Another try would only count against the token's limit.
+    Pin(String),
+    Other(Fault),
+}
+
+impl Driver {
+    pub(super) fn new(path: PathBuf) -> Self {
+        let (pins, logins) = (HashMap::new(), HashMap::new());
+        Self { path, library: None, is_initialised: false, restarted: None, pins, logins }
+    }
+
+    /// Makes `pin` the token's PIN if the token takes it. Otherwise the earlier one stays.
+    pub(super) fn admit(&mut self, token: &TokenName, pin: Pin) -> Result<(), Fault> {
+        // The files may name a token or key that the module has not seen yet.
+        self.restarted = None;
+        if self.pins.get(token) != Some(&pin) {
+            // While any session is logged in, a token checks no PIN.
+            self.logins.clear();
+            let login = self.persist(|driver| driver.log_in(token, &pin))?;
+            self.logins.insert(token.clone(), login);
+            self.pins.insert(token.clone(), pin);
+        }
+        Ok(())
+    }
+
+    pub(super) fn sign(&mut self, token: &TokenName, id: &[u8], digest: &Digest) -> Result<Vec<u8>, Fault> {
+        self.persist(|driver| {
+            let mut login = match driver.logins.remove(token) {
+                Some(login) => login,
+                None => driver.log_in_again(token)?,
+            };
+            let signature = login.sign(token, id, digest)?;
+            driver.logins.insert(token.clone(), login);
+            Ok(signature)
+        })
+    }
+
+    /// Modules differ in what they return for a lost session or token, so any failure is tried again: with a
+    /// new session, and then with the module initialised anew.
+    fn persist<T>(&mut self, attempt: impl Fn(&mut Self) -> Result<T, Trouble>) -> Result<T, Fault> {
+        let mut outcome = attempt(self);
+        if matches!(outcome, Err(Trouble::Other(_))) {
+            outcome = attempt(self);
+        }
+        let may_restart = self.restarted.is_none_or(|last| last.elapsed() >= RESTART_PAUSE);
+        if matches!(outcome, Err(Trouble::Other(_))) && may_restart {
+            self.logins.clear();
+            let _ = self.library.clone().map(Pkcs11::finalize);
+            self.is_initialised = false;
+            outcome = attempt(self);
+            self.restarted = Some(Instant::now());
+        }
+        outcome.map_err(|trouble| match trouble {
+            Trouble::Pin(message) => Fault::fatal(message),
+            Trouble::Other(fault) => fault,
+        })
+    }
+
+    fn library(&mut self) -> Result<Pkcs11, Trouble> {
+        let library = match self.library.take() {
+            Some(library) => library,
+            None => Pkcs11::new(&self.path).map_err(|error| {
+                let why =
+                    if let Error::LibraryLoading(cause) = &error { cause.to_string() } else { brief(&error) };
+                fatal(format!("cannot load the PKCS#11 module {}: {why}", self.path.display()))
+            })?,
+        };
+        self.library = Some(library.clone());
+        if !self.is_initialised {
+            match library.initialize(CInitializeArgs::new(CInitializeFlags::OS_LOCKING_OK)) {
+                Ok(()) | Err(Error::Pkcs11(RvError::CryptokiAlreadyInitialized, _)) => {
+                    self.is_initialised = true
+                }
+                Err(error) => return Err(error.into()),
+            }
+        }
+        Ok(library)
+    }
+
+    fn log_in_again(&mut self, token: &TokenName) -> Result<Login, Trouble> {
+        let pin = self.pins.get(token).cloned().ok_or_else(|| {
+            Trouble::Pin(format!(
+                "token {token} has refused the PIN, which is not tried again until a file changes"
+            ))
+        })?;
+        let login = self.log_in(token, &pin);
+        if matches!(login, Err(Trouble::Pin(_))) {
+            self.pins.remove(token);
+        }
+        login
+    }
+
+    fn log_in(&mut self, token: &TokenName, pin: &Pin) -> Result<Login, Trouble> {
+        let library = self.library()?;
+        let slots = library.get_slots_with_token()?.into_iter();
+        let present: Vec<_> = slots
+            .filter_map(|slot| Some((slot, library.get_token_info(slot).ok()?)))
+            .filter(|(_, info)| info.token_initialized())
+            .collect();
+        let names: Vec<_> = present.iter().map(|(_, info)| (info.serial_number(), info.label())).collect();
+        let (slot, info) = &present[choose(token, &names).map_err(Trouble::Other)?];
+        // A pod that restarts with a wrong PIN would otherwise lock the token.
+        if info.user_pin_final_try() && self.pins.get(token) != Some(pin) {
+            return Err(Trouble::Pin(format!(
+                "one more wrong PIN would lock token {token}; log in with another tool to reset its count"
+            )));
+        }
+        let session = library.open_ro_session(*slot)?;
+        match session.login(UserType::User, Some(&AuthPin::from(pin.as_str()))) {
+            Ok(()) | Err(Error::Pkcs11(RvError::UserAlreadyLoggedIn, _)) => {
+                Ok(Login { session, keys: HashMap::new() })
+            }
+            Err(error) => Err(match error {
+                Error::Pkcs11(RvError::PinIncorrect | RvError::PinInvalid | RvError::PinLenRange, _) => {
+                    Trouble::Pin(format!("the PIN of token {token} is wrong"))
+                }
+                Error::Pkcs11(
+                    RvError::PinExpired | RvError::PinLocked | RvError::UserPinNotInitialized,
+                    _,
+                ) => Trouble::Pin(format!("the PIN of token {token} cannot be used: {}", brief(&error))),
+                _ => error.into(),
+            }),
+        }
+    }
+}
+
+impl Login {
+    fn sign(&mut self, token: &TokenName, id: &[u8], digest: &Digest) -> Result<Vec<u8>, Trouble> {
+        let (key, kind) = self.keys.get(id).map_or_else(|| self.find(token, id), |known| Ok(*known))?;
+        self.keys.insert(id.to_vec(), (key, kind));
+        if kind == KeyType::RSA {
+            return Ok(self.session.sign(&Mechanism::RsaPkcs, key, &digest.to_digest_info())?);
+        }
+        let pair = self.session.sign(&Mechanism::Ecdsa, key, digest.bytes())?;
+        pki::ecdsa_to_der(&pair).map_err(|_| fatal(format!("token {token} returns no ECDSA signature")))
+    }
+
+    fn find(&self, token: &TokenName, id: &[u8]) -> Result<(ObjectHandle, KeyType), Trouble> {
+        let template = [Attribute::Class(ObjectClass::PRIVATE_KEY), Attribute::Id(id.to_vec())];
+        let found = self.session.find_objects(&template)?;
+        let [key] = found[..] else {
+            let (count, id) = (if found.is_empty() { "no" } else { "more than one" }, pki::hex(id));
+            return Err(fatal(format!("token {token} has {count} private key whose CKA_ID is {id} in hex")));
+        };
+        match self.session.get_attributes(key, &[AttributeType::KeyType])?[..] {
+            [Attribute::KeyType(kind)] if kind == KeyType::RSA || kind == KeyType::EC => Ok((key, kind)),
+            _ => Err(fatal(pki::Error::UnsupportedKey.to_string())),
+        }
+    }
+}
+
+/// Which of the tokens `present`, as serial and label, is meant. A serial that matches outranks the label.
+fn choose(wanted: &TokenName, present: &[(&str, &str)]) -> Result<usize, Fault> {
+    let by_serial = present.iter().position(|(serial, _)| !serial.is_empty() && *serial == wanted.serial);
+    let mut by_label =
+        (0..present.len()).filter(|at| !wanted.label.is_empty() && present[*at].1 == wanted.label);
+    match (by_serial, by_label.next(), by_label.next()) {
+        (Some(at), ..) | (None, Some(at), None) => Ok(at),
+        (None, Some(_), Some(_)) => {
+            Err(Fault::fatal(format!("several tokens are labelled {wanted}; give token_serial")))
+        }
+        // A network HSM that is out of reach shows no token.
+        (None, None, _) => Err(Fault::transient(format!(
+            "token {wanted} is not present; by serial and label, the module has {present:?}"
+        ))),
+    }
+}
+
+impl From<Error> for Trouble {
+    fn from(error: Error) -> Self {
+        let is_transient = matches!(
+            error,
+            Error::Pkcs11(code, _) if !matches!(
+                code,
+                RvError::KeyFunctionNotPermitted | RvError::KeyTypeInconsistent | RvError::MechanismInvalid
+            )
+        );
+        Self::Other(Fault { message: format!("PKCS#11: {}", brief(&error)), is_transient })
+    }
+}
+
+fn fatal(message: String) -> Trouble {
+    Trouble::Other(Fault::fatal(message))
+}
+
+/// cryptoki's own text for a code is a paragraph of the standard.
+fn brief(error: &Error) -> String {
+    match error {
+        Error::Pkcs11(code, function) => format!("C_{function:?} returns {code:?}"),
+        other => other.to_string(),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_token_is_found_by_serial_and_else_by_a_label_of_its_own() {
+        let present = [("1", "ca"), ("2", "twin"), ("3", "twin"), ("", "")];
+        for (serial, label, want) in [
+            ("", "ca", Ok(0)),
+            ("3", "", Ok(2)),
+            ("2", "ca", Ok(1)),
+            ("9", "ca", Ok(0)),
+            ("", "twin", Err(false)),
+            ("9", "", Err(true)),
+            ("", "other", Err(true)),
+        ] {
+            let wanted = TokenName { serial: serial.to_owned(), label: label.to_owned() };
+            assert_eq!(choose(&wanted, &present).map_err(|fault| fault.is_transient), want, "{wanted:?}");
+        }
+    }
+}
