@@ -9,7 +9,7 @@ use openssl::bn::BigNum;
 use openssl::ec::{EcGroup, EcKey};
 use openssl::hash::MessageDigest;
 use openssl::nid::Nid;
-use openssl::pkey::{PKey, Private};
+use openssl::pkey::{HasPublic, PKey, PKeyRef, Private};
 use openssl::x509::extension::{
     AuthorityKeyIdentifier, BasicConstraints, ExtendedKeyUsage, KeyUsage, SubjectAlternativeName,
     SubjectKeyIdentifier,
@@ -41,6 +41,13 @@ impl Credential {
     /// A CA signed by this one.
     pub fn intermediate(&self, common_name: &str) -> Result<Self> {
         Draft::new(&[("CN", common_name)])?.authority()?.sign(Some(self))
+    }
+
+    /// The certificate of a CA, signed by this one, whose private key is elsewhere.
+    pub fn certify(&self, common_name: &str, key: &PKeyRef<impl HasPublic>) -> Result<X509> {
+        let mut draft = Draft::new(&[("CN", common_name)])?.authority()?;
+        draft.builder.set_pubkey(key)?;
+        Ok(draft.sign(Some(self))?.certificate)
     }
 
     /// The same CA, by key and subject, in a certificate that ends after `lifetime`. That may be negative.

@@ -37,14 +37,16 @@ pub fn built(name: &str) -> Result<PathBuf> {
     Ok(file)
 }
 
-/// A command that inherits no setting which could lead it to a proxy or to another cluster.
+/// A command that inherits no setting which could lead it to a proxy, a cloud or another cluster.
 pub fn command(program: impl AsRef<Path>) -> Command {
     let mut command = Command::new(program.as_ref());
     for (name, _) in env::vars_os() {
         let upper = name.to_string_lossy().to_uppercase();
         let leads_elsewhere = upper.ends_with("_PROXY")
             || ["KUBECONFIG", "POD_NAMESPACE"].contains(&upper.as_str())
-            || ["ETCD_", "HELM_", "KUBERNETES_", "KUBE_RS_"].iter().any(|prefix| upper.starts_with(prefix));
+            || ["AWS_", "ETCD_", "HELM_", "KUBERNETES_", "KUBE_RS_"]
+                .iter()
+                .any(|prefix| upper.starts_with(prefix));
         if leads_elsewhere {
             command.env_remove(name);
         }
