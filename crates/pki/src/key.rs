@@ -56,6 +56,29 @@ impl KeyKind {
     }
 }
 
+/// How a private key is written.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum Encoding {
+    /// SEC1 for ECDSA and PKCS#1 for RSA. Ed25519 has only PKCS#8.
+    #[default]
+    Traditional,
+    /// PKCS#8.
+    Pkcs8,
+}
+
+impl Encoding {
+    /// That of the key in `text`, by its label.
+    pub fn of_pem(text: &[u8]) -> Self {
+        let is_pkcs8 = String::from_utf8_lossy(text).contains("-----BEGIN PRIVATE KEY");
+        if is_pkcs8 { Self::Pkcs8 } else { Self::Traditional }
+    }
+
+    /// The one that a key of this kind gets when this one is asked for.
+    pub fn for_key(self, kind: KeyKind) -> Self {
+        if kind == KeyKind::Ed25519 { Self::Pkcs8 } else { self }
+    }
+}
+
 /// A public key, as the DER of its SubjectPublicKeyInfo.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct PublicKey(pub(crate) Vec<u8>);
@@ -155,6 +178,14 @@ impl PrivateKey {
 
     /// Reads the one ECDSA or RSA key in `text`, as PKCS#1, SEC1 or PKCS#8, passing over other blocks.
     pub fn from_pem(text: &[u8]) -> Result<Self, Error> {
+        match Self::any_from_pem(text)? {
+            Self { material: Material::Ed25519(_), .. } => Err(Error::UnsupportedKey),
+            key => Ok(key),
+        }
+    }
+
+    /// The same, but the key may be Ed25519 too.
+    pub fn any_from_pem(text: &[u8]) -> Result<Self, Error> {
         let blocks = pem::decode(text)?;
         let mut keys = blocks.iter().filter(|block| block.tag().ends_with("PRIVATE KEY"));
         let block = keys.next().ok_or(Error::NoPemBlock("private key"))?;
@@ -170,7 +201,10 @@ impl PrivateKey {
         } else if let Ok(key) = Rsa::private_key_from_der(der) {
             Material::Rsa(key)
         } else {
-            return Self::from_general(&PKey::private_key_from_der(der).map_err(|_| Error::DamagedKey)?);
+            match PKey::private_key_from_der(der).map_err(|_| Error::DamagedKey)? {
+                key if key.id() == Id::ED25519 => Material::Ed25519(key),
+                key => return Self::from_general(&key),
+            }
         };
         Self::checked(material)
     }
@@ -212,11 +246,26 @@ impl PrivateKey {
 
     /// SEC1 for ECDSA, PKCS#1 for RSA, PKCS#8 for Ed25519.
     pub fn to_pem(&self) -> Result<String, Error> {
-        Ok(match &self.material {
-            Material::Ec(key) => pem::encode("EC PRIVATE KEY", &key.private_key_to_der()?),
-            Material::Rsa(key) => pem::encode("RSA PRIVATE KEY", &key.private_key_to_der()?),
-            Material::Ed25519(key) => pem::encode("PRIVATE KEY", &key.private_key_to_pkcs8()?),
-        })
+        self.encode_pem(Encoding::Traditional)
+    }
+
+    /// As one PEM block.
+    pub fn encode_pem(&self, encoding: Encoding) -> Result<String, Error> {
+        let tag = match (&self.material, encoding) {
+            (Material::Ec(_), Encoding::Traditional) => "EC PRIVATE KEY",
+            (Material::Rsa(_), Encoding::Traditional) => "RSA PRIVATE KEY",
+            _ => "PRIVATE KEY",
+        };
+        Ok(pem::encode(tag, &self.encode_der(encoding)?))
+    }
+
+    /// The content of that block, which is wiped when it is dropped.
+    pub fn encode_der(&self, encoding: Encoding) -> Result<Zeroizing<Vec<u8>>, Error> {
+        Ok(Zeroizing::new(match (&self.material, encoding) {
+            (Material::Ec(key), Encoding::Traditional) => key.private_key_to_der()?,
+            (Material::Rsa(key), Encoding::Traditional) => key.private_key_to_der()?,
+            _ => self.general()?.private_key_to_pkcs8()?,
+        }))
     }
 
     /// PKCS#8 PEM, which is wiped when it is dropped.

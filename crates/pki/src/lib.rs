@@ -4,6 +4,7 @@
 //! key in an HSM or KMS signs only a digest, and OpenSSL 3.0 takes longer to parse a certificate than
 //! to sign one.
 
+mod attribute;
 mod certificate;
 mod chain;
 mod digest;
@@ -14,17 +15,20 @@ mod pair;
 mod pem;
 mod request;
 mod sealed;
+mod store;
 mod template;
 mod usages;
 
+pub use attribute::{Attribute, AttributeKind};
 pub use certificate::Certificate;
 pub use chain::Chain;
 pub use digest::{Digest, Hash, ecdsa_to_der};
 pub use error::Error;
-pub use key::{KeyKind, PrivateKey, PublicKey};
+pub use key::{Encoding, KeyKind, PrivateKey, PublicKey};
 pub use names::{Name, NameError, Names};
 pub use pair::Pair;
 pub use request::{Copied, Extension, SigningRequest, Subject};
+pub use store::StoreKey;
 pub use template::{Links, Role, Template, Unsigned};
 pub use usages::Usages;
 

@@ -11,7 +11,7 @@ use crate::{
     Certificate, Chain, Copied, Digest, Error, Extension, KeyKind, Name, Names, PrivateKey, PublicKey, Usages,
 };
 
-const COMMON_NAME: &[u64] = &[2, 5, 4, 3];
+pub(crate) const COMMON_NAME: &[u64] = &[2, 5, 4, 3];
 const SUBJECT_KEY_ID: &[u64] = &[2, 5, 29, 14];
 const KEY_USAGE: &[u64] = &[2, 5, 29, 15];
 const SUBJECT_ALT_NAME: &[u64] = &[2, 5, 29, 17];
@@ -114,17 +114,7 @@ impl Template {
     }
 
     fn subject(&self) -> Vec<u8> {
-        yasna::construct_der(|der| {
-            der.write_sequence(|der| {
-                let Some(name) = &self.common_name else { return };
-                der.next().write_set(|der| {
-                    der.next().write_sequence(|der| {
-                        write_oid(der.next(), COMMON_NAME);
-                        der.next().write_utf8_string(name);
-                    });
-                });
-            });
-        })
+        crate::attribute::encode(&[], self.common_name.as_deref())
     }
 
     fn body(
@@ -298,6 +288,6 @@ fn write_implicit(der: DERWriter<'_>, tag: u64, bytes: &[u8]) {
     der.write_tagged_implicit(Tag::context(tag), |der| der.write_bytes(bytes));
 }
 
-fn write_oid(der: DERWriter<'_>, oid: &[u64]) {
+pub(crate) fn write_oid(der: DERWriter<'_>, oid: &[u64]) {
     der.write_oid(&ObjectIdentifier::from_slice(oid));
 }

@@ -18,6 +18,8 @@ const KEY_USAGES: [(&str, u8); 10] = [
 const KEY_ENCIPHERMENT: u8 = 2;
 const CERT_SIGN: u8 = 5;
 const CRL_SIGN: u8 = 6;
+/// Signatures of data, with or without commitment, of certificates and of revocation lists.
+const SIGNING_ONLY: u16 = 0b11 | 1 << CERT_SIGN | 1 << CRL_SIGN;
 
 const PURPOSES: [(&[&str], &[u64]); 12] = [
     (&["any"], &[2, 5, 29, 37, 0]),
@@ -75,6 +77,13 @@ impl Usages {
     /// The same purposes, with only the key usages that TLS needs of a key of this kind.
     pub fn for_tls(self, kind: KeyKind) -> Self {
         Self { key: 1 | u16::from(matches!(kind, KeyKind::Rsa(_))) << KEY_ENCIPHERMENT, ..self }
+    }
+
+    /// Without the key usages that a key of this kind cannot have (RFC 8410, 5). `None` if that leaves none
+    /// of them, since a certificate that states no key usage allows all.
+    pub fn for_key(self, kind: KeyKind) -> Option<Self> {
+        let key = if kind == KeyKind::Ed25519 { self.key & SIGNING_ONLY } else { self.key };
+        (key != 0 || self.key == 0).then_some(Self { key, ..self })
     }
 
     pub(crate) fn add_purpose(&mut self, oid: &[u64]) {

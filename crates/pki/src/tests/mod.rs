@@ -10,6 +10,7 @@ use openssl::x509::{X509, X509Extension, X509StoreContext};
 
 use super::*;
 
+mod formats;
 mod pair;
 
 struct Ca {
