@@ -19,6 +19,7 @@ usable() {
     helm) version=$("$file" version --short) && at_least 3 17 "$version" ;;
     # The openssl of macOS is LibreSSL, which takes other options.
     openssl) version=$("$file" version) && [[ $version == OpenSSL* ]] && at_least 3 0 "$version" ;;
+    keytool) "$file" -help ;;
     cc) "$file" -x c - -o "$SCRATCH/probe" <<<'int main(void) { return 0; }' ;;
     # Not every build of clang has this target.
     clang) "$file" -target bpfel -mcpu=v3 -x c -c - -o "$SCRATCH/probe" <<<'int probe;' ;;

@@ -47,6 +47,22 @@ spec:
           spec:
             description: The names, lifetime and key that the certificate should have.
             properties:
+              additionalOutputFormats:
+                description: More files to keep in the Secret.
+                items:
+                  description: One more file in the Secret.
+                  properties:
+                    type:
+                      description: "`CombinedPEM` adds `tls-combined.pem`: the key, then the chain. `DER` adds `key.der`: the key in binary."
+                      enum:
+                      - CombinedPEM
+                      - DER
+                      type: string
+                  required:
+                  - type
+                  type: object
+                maxItems: 2
+                type: array
               commonName:
                 description: >-
                   The subject's common name. It is not added to the other names, and TLS clients
@@ -95,6 +111,43 @@ spec:
                 required:
                 - name
                 type: object
+              keystores:
+                description: Password-protected stores to keep in the Secret, such as Java reads.
+                nullable: true
+                properties:
+                  pkcs12:
+                    description: "`keystore.p12`, with the key and the chain, and `truststore.p12`, with the roots."
+                    nullable: true
+                    properties:
+                      create:
+                        description: Whether to keep the two stores in the Secret.
+                        type: boolean
+                      passwordSecretRef:
+                        description: Where the password of both is. It is read each minute.
+                        nullable: true
+                        properties:
+                          key:
+                            description: The key in its data.
+                            maxLength: 253
+                            pattern: ^[-._a-zA-Z0-9]+$
+                            type: string
+                          name:
+                            description: The Secret's name.
+                            maxLength: 253
+                            pattern: ^[a-z0-9]([-a-z0-9]*[a-z0-9])?(\.[a-z0-9]([-a-z0-9]*[a-z0-9])?)*$
+                            type: string
+                        required:
+                        - key
+                        - name
+                        type: object
+                    required:
+                    - create
+                    type: object
+                    x-kubernetes-validations:
+                    - fieldPath: .passwordSecretRef
+                      message: is required when create is true
+                      rule: "!self.create || has(self.passwordSecretRef)"
+                type: object
               kubernetesNames:
                 description: Names taken from Services in the same namespace.
                 nullable: true
@@ -119,10 +172,18 @@ spec:
                 properties:
                   algorithm:
                     default: ECDSA
-                    description: "`ECDSA` or `RSA`."
+                    description: "`ECDSA`, `RSA` or `Ed25519`."
                     enum:
                     - ECDSA
                     - RSA
+                    - Ed25519
+                    type: string
+                  encoding:
+                    description: How a private key is written.
+                    enum:
+                    - PKCS1
+                    - PKCS8
+                    nullable: true
                     type: string
                   rotationPolicy:
                     default: Always
@@ -142,7 +203,10 @@ spec:
                 x-kubernetes-validations:
                 - fieldPath: .size
                   message: must be 256, 384 or 521 for ECDSA, and 2048, 3072 or 4096 for RSA
-                  rule: "!has(self.size) || self.size in (has(self.algorithm) && self.algorithm == 'RSA' ? [2048, 3072, 4096] : [256, 384, 521])"
+                  rule: "!has(self.size) || (has(self.algorithm) && self.algorithm == 'Ed25519') || self.size in (has(self.algorithm) && self.algorithm == 'RSA' ? [2048, 3072, 4096] : [256, 384, 521])"
+                - fieldPath: .size
+                  message: must be left out for Ed25519
+                  rule: "!has(self.size) || !has(self.algorithm) || self.algorithm != 'Ed25519'"
               profile:
                 description: |-
                   One of the issuer's profiles, which sets the usages and the longest lifetime. Defaults to the
@@ -165,6 +229,13 @@ spec:
                     (oldSelf.hasValue() && oldSelf.value() == self) ||
                     (self.matches('^[+]?(([0-9]+([.][0-9]*)?|[.][0-9]+)(ns|us|µs|μs|ms|s|m|h))+$') && duration(self) >=
                     duration('30s'))
+              renewBeforePercentage:
+                description: "In place of renewBefore: the share of the certificate's life, from 1 to 99, that is left when it is renewed."
+                format: int32
+                maximum: 99.0
+                minimum: 1.0
+                nullable: true
+                type: integer
               secretName:
                 description: >-
                   The Secret to keep, in the same namespace. Defaults to the Certificate's name.
@@ -187,6 +258,52 @@ spec:
                       type: string
                     description: Labels for the Secret.
                     type: object
+                type: object
+              subject:
+                description: >-
+                  The rest of the subject. The issuer's policy.allowedSubjects must allow each
+                  value.
+                nullable: true
+                properties:
+                  countries:
+                    description: "`C`, as two capital letters."
+                    items:
+                      pattern: ^[A-Z]{2}$
+                      type: string
+                    maxItems: 16
+                    type: array
+                  localities:
+                    description: "`L`."
+                    items:
+                      maxLength: 128
+                      minLength: 1
+                      type: string
+                    maxItems: 16
+                    type: array
+                  organizationalUnits:
+                    description: "`OU`."
+                    items:
+                      maxLength: 64
+                      minLength: 1
+                      type: string
+                    maxItems: 16
+                    type: array
+                  organizations:
+                    description: "`O`. Many servers read these as groups."
+                    items:
+                      maxLength: 64
+                      minLength: 1
+                      type: string
+                    maxItems: 16
+                    type: array
+                  provinces:
+                    description: "`ST`."
+                    items:
+                      maxLength: 128
+                      minLength: 1
+                      type: string
+                    maxItems: 16
+                    type: array
                 type: object
               uris:
                 description: URIs, such as a SPIFFE ID.
@@ -211,12 +328,17 @@ spec:
             - fieldPath: .renewBefore
               message: must be shorter than duration
               rule: "!has(self.duration) || !has(self.renewBefore) || !self.duration.matches('^[+]?(([0-9]+([.][0-9]*)?|[.][0-9]+)(ns|us|µs|μs|ms|s|m|h))+$') || !self.renewBefore.matches('^[+]?(([0-9]+([.][0-9]*)?|[.][0-9]+)(ns|us|µs|μs|ms|s|m|h))+$') || duration(self.renewBefore) < duration(self.duration)"
+            - fieldPath: .renewBeforePercentage
+              message: cannot be set together with renewBefore
+              rule: "!has(self.renewBefore) || !has(self.renewBeforePercentage)"
           status:
             description: What the controller last saw and did.
             nullable: true
             properties:
               conditions:
-                description: "`Ready` says whether the Secret holds a usable certificate, `Issuing` whether a new one is due."
+                description: |-
+                  `Ready` says whether the Secret holds a usable certificate, `Issuing` whether a new one is due.
+                  With PKCS#12 stores, `KeystoresReady` says whether they are up to date.
                 items:
                   description: >-
                     Condition contains details for one aspect of the current state of this API
@@ -362,16 +484,72 @@ spec:
             description: Which CA is offered, with which profiles, to whom.
             properties:
               caBundle:
-                description: >-
-                  Publishes the root certificate to each namespace that holds one of this
-                  issuer's Certificates.
+                description: |-
+                  Publishes the root certificate to each namespace that holds one of this issuer's Certificates, and
+                  to those that it selects.
                 nullable: true
                 properties:
+                  additionalRoots:
+                    description: |-
+                      Further CA certificates for the ConfigMap, as PEM, such as another cluster's root. Secrets and pod
+                      volumes do not get them.
+                    maxLength: 262144
+                    nullable: true
+                    type: string
+                    x-kubernetes-validations:
+                    - message: must hold no private key
+                      rule: "!self.contains('PRIVATE KEY')"
                   configMapName:
                     description: The ConfigMap whose key `ca.crt` holds the root.
                     maxLength: 253
                     pattern: ^[a-z0-9]([-a-z0-9]*[a-z0-9])?(\.[a-z0-9]([-a-z0-9]*[a-z0-9])?)*$
                     type: string
+                  namespaceSelector:
+                    description: >-
+                      Further namespaces that get the ConfigMap, with or without Certificates. `{}`
+                      selects all.
+                    nullable: true
+                    properties:
+                      matchExpressions:
+                        description: >-
+                          matchExpressions is a list of label selector requirements. The requirements are
+                          ANDed.
+                        items:
+                          description: >-
+                            A label selector requirement is a selector that contains values, a key, and an
+                            operator that relates the key and values.
+                          properties:
+                            key:
+                              description: key is the label key that the selector applies to.
+                              type: string
+                            operator:
+                              description: >-
+                                operator represents a key's relationship to a set of values. Valid operators
+                                are In, NotIn, Exists and DoesNotExist.
+                              type: string
+                            values:
+                              description: >-
+                                values is an array of string values. If the operator is In or NotIn, the values
+                                array must be non-empty. If the operator is Exists or DoesNotExist, the values
+                                array must be empty. This array is replaced during a strategic merge patch.
+                              items:
+                                type: string
+                              type: array
+                          required:
+                          - key
+                          - operator
+                          type: object
+                        type: array
+                      matchLabels:
+                        additionalProperties:
+                          type: string
+                        description: >-
+                          matchLabels is a map of {key,value} pairs. A single {key,value} in the
+                          matchLabels map is equivalent to an element of matchExpressions, whose key field is
+                          "key", the operator is "In", and the values array contains only "value". The
+                          requirements are ANDed.
+                        type: object
+                    type: object
                 required:
                 - configMapName
                 type: object
@@ -409,6 +587,24 @@ spec:
                     type: array
                   allowedEmailAddresses:
                     description: Each email address must match one of these. Absent allows all, `[]` none.
+                    items:
+                      type: string
+                    nullable: true
+                    type: array
+                  allowedIPRanges:
+                    description: >-
+                      Narrows `allowIPAddresses` to these CIDRs, such as `10.0.0.0/8`. Absent allows
+                      all, `[]` none.
+                    items:
+                      maxLength: 64
+                      type: string
+                    maxItems: 256
+                    nullable: true
+                    type: array
+                  allowedSubjects:
+                    description: |-
+                      Each part of a Certificate's `subject`, written as `O=value`, `OU=value`, `C=value`, `ST=value` or
+                      `L=value`, must match one of these. Servers read them as groups, so absent allows none.
                     items:
                       type: string
                     nullable: true
@@ -520,7 +716,7 @@ spec:
                 nullable: true
                 type: string
               conditions:
-                description: "`Ready` says whether the issuer can sign."
+                description: "`Ready` says whether the issuer can sign. `CABundleValid` is there, and false, while `caBundle` is wrong."
                 items:
                   description: >-
                     Condition contains details for one aspect of the current state of this API
@@ -599,9 +795,40 @@ spec:
                 nullable: true
                 type: array
               rootCertificate:
-                description: The root that clients should trust, as PEM.
+                description: The root that clients should trust, as PEM. There are several during a rotation.
                 nullable: true
                 type: string
+              rotation:
+                description: Present while the CA is being replaced.
+                nullable: true
+                properties:
+                  nextIssuerKeyID:
+                    description: While publishing, the subject key identifier of the CA that will sign.
+                    nullable: true
+                    type: string
+                  nextStepTime:
+                    description: When the phase ends, if it waits only for that time.
+                    format: date-time
+                    nullable: true
+                    type: string
+                  phase:
+                    description: |-
+                      `Publishing`: the new root goes to every bundle while the old key signs. `Reissuing`: the new key
+                      replaces every certificate. `Retiring`: the old root stays until all that it signed has ended.
+                    enum:
+                    - Publishing
+                    - Reissuing
+                    - Retiring
+                    type: string
+                  unwrittenTargets:
+                    description: Some of the Secrets and bundles that could not be given the new root.
+                    items:
+                      type: string
+                    nullable: true
+                    type: array
+                required:
+                - phase
+                type: object
             type: object
         required:
         - spec

@@ -1,6 +1,6 @@
 //! Reads and conditional writes of Secrets.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
 use k8s_openapi::ByteString;
 use k8s_openapi::api::core::v1::Secret;
@@ -22,6 +22,8 @@ pub struct Edit {
     pub owners: Option<Vec<OwnerReference>>,
     /// Files to set.
     pub data: BTreeMap<String, ByteString>,
+    /// Files to remove.
+    pub removed: BTreeSet<String>,
 }
 
 impl Edit {
@@ -35,12 +37,14 @@ impl Edit {
         self.labels.iter().all(|(key, value)| secret.labels().get(key) == value.as_ref())
             && self.annotations.iter().all(|(key, value)| secret.annotations().get(key) == value.as_ref())
             && self.data.iter().all(|(name, content)| file(secret, name).as_ref() == Some(&content.0))
+            && self.removed.iter().all(|name| secret.data.get(name).is_none())
     }
 
     /// As a merge patch.
     pub fn to_json(&self) -> Value {
         let metadata = json!({ "labels": self.labels, "annotations": self.annotations });
         let mut patch = json!({ "metadata": metadata, "data": self.data });
+        self.removed.iter().for_each(|name| patch["data"][name] = Value::Null);
         if let Some(owners) = &self.owners {
             patch["metadata"]["ownerReferences"] = json!(owners);
         }
@@ -50,6 +54,11 @@ impl Edit {
     /// Sets one file.
     pub fn set_file(&mut self, name: &str, content: impl Into<Vec<u8>>) {
         self.data.insert(name.to_owned(), ByteString(content.into()));
+    }
+
+    /// Removes one file, from a Secret that exists.
+    pub fn remove_file(&mut self, name: &str) {
+        self.removed.insert(name.to_owned());
     }
 }
 

@@ -7,6 +7,7 @@ use kube::{CustomResource, KubeSchema};
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
+use super::outputs::{KeyEncoding, Keystores, OutputFormat};
 use super::rules::{DNS_LABEL, DNS_SUBDOMAIN, duration_of_at_least, is_duration};
 
 const HAS_A_NAME: &str = "(has(self.dnsNames) && size(self.dnsNames) > 0) \
@@ -19,8 +20,10 @@ const HAS_A_NAME: &str = "(has(self.dnsNames) && size(self.dnsNames) > 0) \
 const KEEPS_SECRET_NAME: &str =
     "!has(oldSelf.secretName) || (has(self.secretName) && self.secretName == oldSelf.secretName)";
 
-const SIZE_FITS_ALGORITHM: &str = "!has(self.size) \
+const SIZE_FITS_ALGORITHM: &str = "!has(self.size) || (has(self.algorithm) && self.algorithm == 'Ed25519') \
     || self.size in (has(self.algorithm) && self.algorithm == 'RSA' ? [2048, 3072, 4096] : [256, 384, 521])";
+
+const ED25519_HAS_NO_SIZE: &str = "!has(self.size) || !has(self.algorithm) || self.algorithm != 'Ed25519'";
 
 /// Values that are not durations are left to their own fields' rules.
 fn renews_before_the_end() -> String {
@@ -67,7 +70,10 @@ fn renews_before_the_end() -> String {
         .message("cannot be changed or removed once set; create another Certificate"),
     validation = Rule::new(renews_before_the_end())
         .field_path(".renewBefore")
-        .message("must be shorter than duration")
+        .message("must be shorter than duration"),
+    validation = Rule::new("!has(self.renewBefore) || !has(self.renewBeforePercentage)")
+        .field_path(".renewBeforePercentage")
+        .message("cannot be set together with renewBefore")
 )]
 #[serde(rename_all = "camelCase")]
 pub struct CertificateSpec {
@@ -88,6 +94,10 @@ pub struct CertificateSpec {
     #[serde(skip_serializing_if = "Option::is_none")]
     #[schemars(length(max = 64))]
     pub common_name: Option<String>,
+
+    /// The rest of the subject. The issuer's policy.allowedSubjects must allow each value.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub subject: Option<Box<Subject>>,
 
     /// DNS names. The first label may be `*`.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
@@ -122,6 +132,11 @@ pub struct CertificateSpec {
     #[x_kube(validation = duration_of_at_least("30s"))]
     pub renew_before: Option<String>,
 
+    /// In place of renewBefore: the share of the certificate's life, from 1 to 99, that is left when it is renewed.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    #[schemars(range(min = 1, max = 99))]
+    pub renew_before_percentage: Option<i32>,
+
     /// The kind of key. Defaults to a new ECDSA P-256 key for each certificate.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub private_key: Option<PrivateKey>,
@@ -129,6 +144,45 @@ pub struct CertificateSpec {
     /// Labels and annotations to keep on the Secret.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub secret_template: Option<SecretTemplate>,
+
+    /// More files to keep in the Secret.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    #[schemars(length(max = 2))]
+    pub additional_output_formats: Vec<OutputFormat>,
+
+    /// Password-protected stores to keep in the Secret, such as Java reads.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub keystores: Option<Box<Keystores>>,
+}
+
+/// The attributes of a subject besides its common name.
+#[derive(JsonSchema, Clone, Debug, Default, PartialEq, Deserialize, Serialize)]
+#[serde(rename_all = "camelCase")]
+pub struct Subject {
+    /// `O`. Many servers read these as groups.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    #[schemars(length(max = 16), inner(length(min = 1, max = 64)))]
+    pub organizations: Vec<String>,
+
+    /// `OU`.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    #[schemars(length(max = 16), inner(length(min = 1, max = 64)))]
+    pub organizational_units: Vec<String>,
+
+    /// `C`, as two capital letters.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    #[schemars(length(max = 16), inner(regex(pattern = "^[A-Z]{2}$")))]
+    pub countries: Vec<String>,
+
+    /// `ST`.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    #[schemars(length(max = 16), inner(length(min = 1, max = 128)))]
+    pub provinces: Vec<String>,
+
+    /// `L`.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    #[schemars(length(max = 16), inner(length(min = 1, max = 128)))]
+    pub localities: Vec<String>,
 }
 
 /// A reference to a ClusterIssuer.
@@ -159,18 +213,25 @@ pub struct KubernetesNames {
 
 /// The kind of key, and whether it changes.
 #[derive(KubeSchema, Clone, Copy, Debug, Default, PartialEq, Deserialize, Serialize)]
-#[x_kube(validation = Rule::new(SIZE_FITS_ALGORITHM)
-    .field_path(".size")
-    .message("must be 256, 384 or 521 for ECDSA, and 2048, 3072 or 4096 for RSA"))]
+#[x_kube(
+    validation = Rule::new(SIZE_FITS_ALGORITHM)
+        .field_path(".size")
+        .message("must be 256, 384 or 521 for ECDSA, and 2048, 3072 or 4096 for RSA"),
+    validation = Rule::new(ED25519_HAS_NO_SIZE).field_path(".size").message("must be left out for Ed25519")
+)]
 #[serde(rename_all = "camelCase")]
 pub struct PrivateKey {
-    /// `ECDSA` or `RSA`.
+    /// `ECDSA`, `RSA` or `Ed25519`.
     #[serde(default)]
     pub algorithm: KeyAlgorithm,
 
     /// Bits: 256 (default), 384 or 521 for ECDSA; 2048 (default), 3072 or 4096 for RSA.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub size: Option<i64>,
+
+    /// How `tls.key` is written: `PKCS1` (default; SEC1 for ECDSA) or `PKCS8`. Ed25519 is always PKCS#8.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub encoding: Option<KeyEncoding>,
 
     /// `Always` makes a new key for each certificate. `Never` keeps the stored key while its algorithm
     /// and size fit.
@@ -187,6 +248,9 @@ pub enum KeyAlgorithm {
     Ecdsa,
     /// RSA.
     Rsa,
+    /// Ed25519.
+    #[serde(rename = "Ed25519")]
+    Ed25519,
 }
 
 /// Whether a new certificate gets a new key.
@@ -217,6 +281,7 @@ pub struct SecretTemplate {
 #[serde(rename_all = "camelCase")]
 pub struct CertificateStatus {
     /// `Ready` says whether the Secret holds a usable certificate, `Issuing` whether a new one is due.
+    /// With PKCS#12 stores, `KeystoresReady` says whether they are up to date.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     #[x_kube(merge_strategy = ListMerge::Map(vec!["type".into()]))]
     pub conditions: Vec<Condition>,

@@ -6,16 +6,18 @@
 mod certificate;
 mod cluster_issuer;
 pub mod keys;
+mod outputs;
 mod rotation;
 mod rules;
 
 pub use certificate::{
     Certificate, CertificateSpec, CertificateStatus, IssuerRef, KeyAlgorithm, KubernetesNames, PrivateKey,
-    RotationPolicy, SecretTemplate,
+    RotationPolicy, SecretTemplate, Subject,
 };
 pub use cluster_issuer::{
     CaBundle, ClusterIssuer, ClusterIssuerSpec, ClusterIssuerStatus, Policy, ProfileStatus, Spiffe,
 };
+pub use outputs::{KeyEncoding, Keystores, OutputFormat, OutputFormatType, Pkcs12, SecretKeyRef};
 pub use rotation::{Rotation, RotationPhase};
 
 /// The API group.
@@ -24,3 +26,5 @@ pub const GROUP: &str = "kubeca.effectivesecurity";
 pub const READY: &str = "Ready";
 /// The condition of a Certificate that says whether a new certificate is on its way.
 pub const ISSUING: &str = "Issuing";
+/// The condition of a Certificate with PKCS#12 stores that says whether they are up to date.
+pub const KEYSTORES_READY: &str = "KeystoresReady";

@@ -29,8 +29,11 @@ pub(crate) struct Profile {
 #[derive(Clone, Copy, Debug, Default, Deserialize, PartialEq)]
 #[serde(default, deny_unknown_fields)]
 pub(crate) struct Fields {
-    /// Binds CertificateSigningRequests, but not a Certificate's common name.
+    /// Binds CertificateSigningRequests, and a Certificate's subject apart from its common name.
     pub(crate) subject: bool,
+    /// A Certificate's subject is left to the issuer's policy, as the embedded CA has no ca-config to allow it in.
+    #[serde(skip)]
+    pub(crate) subject_by_policy: bool,
     pub(crate) dns: bool,
     pub(crate) ip: bool,
     pub(crate) uri: bool,

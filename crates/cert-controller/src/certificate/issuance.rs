@@ -2,7 +2,7 @@
 
 use common::ApiError;
 use jiff::{SignedDuration, Timestamp};
-use pki::{Certificate, PrivateKey, Role, Template};
+use pki::{Certificate, Copied, PrivateKey, Role, Subject, Template};
 
 use super::renewal::{self, Trigger};
 use super::request::Request;
@@ -14,6 +14,8 @@ pub(crate) enum Error {
     Api(#[from] ApiError),
     #[error("cannot sign: {0}")]
     Sign(#[from] pki::Error),
+    #[error("cannot write the optional files: {0}")]
+    Format(pki::Error),
     #[error("making a key was interrupted")]
     Interrupted,
     #[error("the new certificate does not say what was asked for")]
@@ -51,7 +53,10 @@ pub(super) async fn sign(
     trigger: Trigger,
     now: Timestamp,
 ) -> Result<Signed, Error> {
-    let leaf = request.ca.sign(&template(request, now), key.public()).await?;
+    let (attributes, common_name) = (&request.attributes, request.common_name.as_deref());
+    let subject = (!attributes.is_empty()).then(|| Subject::new(attributes, common_name));
+    let copied = Copied { subject, ..Copied::default() };
+    let leaf = request.ca.sign_with(&template(request, now), key.public(), &copied).await?;
     if !renewal::fits(request, &leaf) || !leaf.public_key().is(key.public()) {
         return Err(Error::Mismatch);
     }
@@ -63,7 +68,7 @@ fn template(request: &Request, now: Timestamp) -> Template {
     Template {
         common_name: request.common_name.clone(),
         names: request.names.clone(),
-        usages: request.profile.usages,
+        usages: request.usages,
         role: Role::Leaf,
         not_before,
         not_after: (not_before + request.lifetime).min(request.ca.chain.not_after()),

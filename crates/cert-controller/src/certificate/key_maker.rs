@@ -8,7 +8,11 @@ use pki::{KeyKind, PrivateKey};
 
 use super::issuance::Error;
 
-pub(super) struct KeyMaker(Workshop<Key>);
+pub(super) struct KeyMaker {
+    rsa: Workshop<Key>,
+    /// Derives keys from passwords. That takes milliseconds, and should not queue behind RSA keys.
+    pub(super) stores: Workshop<Key>,
+}
 
 /// A key that is being made. Dropping this withdraws the order.
 pub(super) struct Order {
@@ -18,7 +22,7 @@ pub(super) struct Order {
 
 impl KeyMaker {
     pub(super) fn new(queue: Queue) -> Self {
-        Self(Workshop::new(queue))
+        Self { rsa: Workshop::new(queue.clone()), stores: Workshop::new(queue) }
     }
 
     /// A new key, or `None` if it is not made yet. `certificate` is woken when it is.
@@ -35,7 +39,7 @@ impl KeyMaker {
         let place = || Order {
             kind,
             job: self
-                .0
+                .rsa
                 .start(certificate.namespace(), certificate.clone(), move || PrivateKey::generate(kind)),
         };
         let mut current = earlier.unwrap_or_else(place);

@@ -2,19 +2,24 @@
 //!
 //! [`observe`] gathers the inputs and [`plan`] judges them: [`request`] says what the certificate should
 //! be, [`secret`] whether the Secret is ours, and [`renewal`] whether its leaf will do. A [`pass`] then
-//! signs through [`issuance`] and stores the result, and [`status`] words the outcome.
+//! signs through [`issuance`] and stores the result, and [`status`] words the outcome. [`outputs`] keeps
+//! the optional files in step, in the same write.
 
 mod issuance;
 mod key_maker;
 mod observe;
+mod outputs;
 mod pass;
+mod password;
 mod plan;
 mod reconciler;
 mod refusal;
 mod renewal;
+mod repair;
 mod request;
 mod secret;
 mod status;
+mod subject;
 #[cfg(test)]
 mod tests;
 mod throttle;

@@ -28,6 +28,7 @@ pub(super) fn observe<'a>(context: &'a Context, key: &'a Key) -> Option<Observed
     let mut seen = Observed {
         key,
         stored: None,
+        password: None,
         rival: None,
         issuer: cluster.issuers.get(&declared.issuer()),
         namespace: cluster

@@ -5,11 +5,14 @@ use std::sync::Arc;
 
 use api::kubeca::{CertificateStatus, keys};
 use common::Key;
-use common::secret::Edit;
 use jiff::Timestamp;
+use pki::StoreKey;
 
+use super::outputs::{Changes, Digest};
+use super::password::Unlocked;
 use super::refusal::Refusal;
 use super::renewal::{self, History, Trigger};
+use super::repair::Repair;
 use super::request::{self, Request};
 use super::secret::{Stored, Target};
 use super::{Declared, given};
@@ -22,6 +25,8 @@ pub(super) struct Observed<'a> {
     pub(super) key: &'a Key,
     pub(super) declared: Arc<Declared>,
     pub(super) stored: Option<Arc<Stored>>,
+    /// Only if it asks for stores.
+    pub(super) password: Option<Unlocked>,
     /// Another Certificate that the Secret names, and that names the Secret.
     pub(super) rival: Option<Key>,
     pub(super) issuer: Option<Arc<Issuer>>,
@@ -37,8 +42,8 @@ pub(super) struct Observed<'a> {
 
 pub(super) enum Plan {
     Refuse(Refusal),
-    /// The stored leaf will do, once the Secret has had this edit, which is empty at rest.
-    Keep(Request, Edit),
+    /// The stored leaf will do, once the Secret has had this repair, which is empty at rest.
+    Keep(Request, Repair),
     Issue(Request, Trigger),
 }
 
@@ -54,9 +59,8 @@ fn decide(seen: &Observed<'_>, now: Timestamp) -> Result<Plan, Refusal> {
     let request = request::resolve(seen, now)?;
     match renewal::needs_issuance(&request, seen.stored.as_deref(), seen.history(), now) {
         Ok(leaf) => {
-            let target = Target { certificate: seen.key, declared: &seen.declared, request: &request, leaf };
-            let edit = target.mend(seen.stored.as_deref());
-            Ok(Plan::Keep(request, edit))
+            let repair = seen.target(&request, leaf).mend(seen.stored.as_deref());
+            Ok(Plan::Keep(request, repair))
         }
         Err(trigger) => match request.profile.check_names(request.common_name.as_deref(), &request.names) {
             Ok(()) => Ok(Plan::Issue(request, trigger)),
@@ -68,6 +72,26 @@ fn decide(seen: &Observed<'_>, now: Timestamp) -> Result<Plan, Refusal> {
 impl Observed<'_> {
     pub(super) fn secret(&self) -> Key {
         self.declared.secret(self.key)
+    }
+
+    /// The Secret as it should be, with `leaf` in it.
+    pub(super) fn target<'a>(&'a self, request: &'a Request, leaf: &'a pki::Certificate) -> Target<'a> {
+        Target { certificate: self.key, declared: &self.declared, store_key: self.store_key(), request, leaf }
+    }
+
+    fn store_key(&self) -> Option<&Arc<StoreKey>> {
+        self.password.as_ref()?.as_ref().ok()
+    }
+
+    /// What the stores need, in a Secret that we have filled and whose leaf stays. It may be getting new `roots`.
+    pub(super) fn store_changes(&self, roots: Option<Digest>) -> Option<Changes> {
+        let stored = self.own_secret().filter(|stored| stored.annotation(keys::SERIAL).is_some())?;
+        Changes::stores(
+            &self.declared.spec,
+            stored,
+            roots.unwrap_or(stored.sources().roots),
+            self.store_key(),
+        )
     }
 
     fn check_ownership(&self) -> Result<(), Refusal> {

@@ -78,9 +78,10 @@ fn was_issued_as(request: &Request, stored: &Stored) -> bool {
 /// Whether `leaf` says what `request` asks for.
 pub(super) fn fits(request: &Request, leaf: &Certificate) -> bool {
     leaf.common_name() == request.common_name.as_deref()
+        && leaf.attributes() == request.attributes
         && *leaf.names() == request.names
         && leaf.public_key().kind() == Some(request.key_kind)
-        && leaf.usages() == request.profile.usages
+        && leaf.usages() == request.usages
         && leaf.role() == Role::Leaf
 }
 
@@ -103,10 +104,11 @@ pub(super) fn renewal_time(
     leaf: &Certificate,
     issued_at: Option<Timestamp>,
 ) -> Option<Timestamp> {
+    let share = |percent: i32| leaf.not_after().duration_since(leaf.not_before()).abs() / 100 * percent;
     let schedule = Schedule {
         lifetime: request.lifetime,
         backdate: request.profile.backdate,
-        renew_before: request.renew_before,
+        renew_before: request.renew_before.or(request.renew_before_percentage.map(share)),
         not_before: leaf.not_before(),
         not_after: leaf.not_after(),
         issued_at,

@@ -6,11 +6,11 @@ use api::duration;
 use api::kubeca::{CertificateSpec, KeyAlgorithm, RotationPolicy};
 use common::Key;
 use jiff::{SignedDuration, Timestamp};
-use pki::{KeyKind, Name, Names};
+use pki::{Attribute, KeyKind, Name, Names, Usages};
 
 use super::plan::Observed;
 use super::refusal::Refusal;
-use super::{given, secret};
+use super::{outputs, secret, subject};
 use crate::ca::{Ca, MAX_NAMES, Profile};
 use crate::issuer::Offer;
 use crate::issuer::policy::Requester;
@@ -26,10 +26,15 @@ pub(super) struct Request {
     pub(super) ca: Arc<Ca>,
     pub(super) profile: Arc<Profile>,
     pub(super) common_name: Option<String>,
+    /// The rest of the subject.
+    pub(super) attributes: Vec<Attribute>,
     pub(super) names: Names,
+    /// Those of the profile that the key can have.
+    pub(super) usages: Usages,
     /// From the backdated start, and before it is clipped to the CA's.
     pub(super) lifetime: SignedDuration,
     pub(super) renew_before: Option<SignedDuration>,
+    pub(super) renew_before_percentage: Option<i32>,
     pub(super) key_kind: KeyKind,
     pub(super) keeps_key: bool,
 }
@@ -37,6 +42,7 @@ pub(super) struct Request {
 pub(super) fn resolve(seen: &Observed<'_>, now: Timestamp) -> Result<Request, Refusal> {
     let spec = &seen.declared.spec;
     secret::check_template(spec).map_err(Refusal::PolicyViolation)?;
+    outputs::check(spec).map_err(Refusal::PolicyViolation)?;
     let name = &spec.issuer_ref.name;
     let issuer = seen.issuer.as_ref().ok_or_else(|| {
         Refusal::IssuerNotReady(format!("ClusterIssuer {name:?} does not exist; set spec.issuerRef.name to one that `kubectl get cissuer` lists"))
@@ -50,8 +56,15 @@ pub(super) fn resolve(seen: &Observed<'_>, now: Timestamp) -> Result<Request, Re
 fn under(offer: &Offer<'_>, seen: &Observed<'_>) -> Result<Request, String> {
     let spec = &seen.declared.spec;
     let profile = profile(offer, seen.declared.profile(Some(offer.spec)))?;
-    let (common_name, names) = (common_name(spec)?, names(seen)?);
+    let (common_name, attributes, names) =
+        (subject::common_name(spec)?, subject::attributes(spec)?, names(seen)?);
     profile.check_kinds(&names)?;
+    if !attributes.is_empty() && profile.fields.is_some_and(|it| !it.subject && !it.subject_by_policy) {
+        return Err(format!(
+            "spec.subject: profile {} allows no subject; remove it, or set the profile's allowed_fields.subject",
+            profile.name
+        ));
+    }
     let requester = Requester {
         object: seen.key,
         account: seen.account.as_deref(),
@@ -60,6 +73,12 @@ fn under(offer: &Offer<'_>, seen: &Observed<'_>) -> Result<Request, String> {
         trust_domains: &seen.trust_domains,
     };
     offer.policy.check(&requester, common_name, &names).map_err(|violation| violation.to_string())?;
+    if !attributes.is_empty() {
+        let judge = offer.policy.admit(&requester);
+        let verdict =
+            judge.and_then(|judge| attributes.iter().try_for_each(|it| judge.check_subject(&it.to_string())));
+        verdict.map_err(|violation| violation.to_string())?;
+    }
 
     let longest = offer.longest_lifetime(&profile);
     let lifetime =
@@ -73,15 +92,25 @@ fn under(offer: &Offer<'_>, seen: &Observed<'_>) -> Result<Request, String> {
         ));
     }
     let key = spec.private_key.unwrap_or_default();
+    let key_kind = key_kind(key.algorithm, key.size)?;
+    let usages = profile.usages.for_key(key_kind).ok_or_else(|| {
+        format!(
+            "spec.privateKey.algorithm: profile {} is for encipherment, and an Ed25519 key only signs",
+            profile.name
+        )
+    })?;
     Ok(Request {
         issuer: spec.issuer_ref.name.clone(),
         ca: offer.ca.clone(),
         profile,
         common_name: common_name.map(str::to_owned),
+        attributes,
         names,
+        usages,
         lifetime,
         renew_before: read_duration("renewBefore", spec.renew_before.as_deref())?,
-        key_kind: key_kind(key.algorithm, key.size)?,
+        renew_before_percentage: percentage(spec)?,
+        key_kind,
         keeps_key: key.rotation_policy == RotationPolicy::Never,
     })
 }
@@ -98,16 +127,6 @@ fn profile(offer: &Offer<'_>, name: Option<&str>) -> Result<Arc<Profile>, String
             ),
         }
     })
-}
-
-fn common_name(spec: &CertificateSpec) -> Result<Option<&str>, String> {
-    match given(spec.common_name.as_deref()) {
-        // Some verifiers stop reading at a NUL.
-        Some(name) if name.chars().count() > 64 || name.chars().any(char::is_control) => {
-            Err("spec.commonName: must have at most 64 characters, and no control characters".to_owned())
-        }
-        name => Ok(name),
-    }
 }
 
 /// Every name from every field. Its content decides its kind, whichever field held it.
@@ -167,6 +186,16 @@ fn read_duration(field: &str, text: Option<&str>) -> Result<Option<SignedDuratio
     }
 }
 
+fn percentage(spec: &CertificateSpec) -> Result<Option<i32>, String> {
+    match (spec.renew_before_percentage, &spec.renew_before) {
+        (Some(_), Some(_)) => {
+            Err("spec.renewBeforePercentage: cannot be set together with renewBefore".to_owned())
+        }
+        (Some(..1 | 100..), _) => Err("spec.renewBeforePercentage: must be from 1 to 99".to_owned()),
+        (percentage, _) => Ok(percentage),
+    }
+}
+
 fn key_kind(algorithm: KeyAlgorithm, size: Option<i64>) -> Result<KeyKind, String> {
     match (algorithm, size.unwrap_or(0)) {
         (KeyAlgorithm::Ecdsa, 0 | 256) => Ok(KeyKind::P256),
@@ -175,6 +204,8 @@ fn key_kind(algorithm: KeyAlgorithm, size: Option<i64>) -> Result<KeyKind, Strin
         (KeyAlgorithm::Rsa, 0 | 2048) => Ok(KeyKind::Rsa(2048)),
         (KeyAlgorithm::Rsa, 3072) => Ok(KeyKind::Rsa(3072)),
         (KeyAlgorithm::Rsa, 4096) => Ok(KeyKind::Rsa(4096)),
+        (KeyAlgorithm::Ed25519, 0) => Ok(KeyKind::Ed25519),
+        (KeyAlgorithm::Ed25519, _) => Err("spec.privateKey.size: must be left out for Ed25519".to_owned()),
         _ => Err("spec.privateKey.size: must be 256, 384 or 521 for ECDSA, and 2048, 3072 or 4096 for RSA"
             .to_owned()),
     }

@@ -1,6 +1,6 @@
 //! What a Certificate's status should say after a pass.
 
-use api::kubeca::{CertificateStatus, ISSUING, READY, keys};
+use api::kubeca::{CertificateStatus, ISSUING, KEYSTORES_READY, READY, keys};
 use common::conditions::{self, Writer, api_time};
 use common::workqueue::Next;
 use jiff::Timestamp;
@@ -9,9 +9,11 @@ use super::plan::Observed;
 use super::refusal::{ISSUANCE_FAILED, Refusal};
 use super::renewal::{self, Trigger};
 use super::request::Request;
+use super::secret::Stored;
 
 const ISSUED: &str = "Issued";
 const FAILED: &str = "Failed";
+pub(super) const PASSWORD_UNAVAILABLE: &str = "PasswordUnavailable";
 
 /// How a pass ended.
 pub(super) enum Outcome {
@@ -70,7 +72,27 @@ pub(super) fn after(
             conditions.set(ISSUING, true, trigger.reason(), why);
         }
     }
+    describe_stores(&mut conditions, seen);
     status
+}
+
+fn describe_stores(writer: &mut Writer<'_>, seen: &Observed<'_>) {
+    let is_filled = |it: &Stored| it.leaf().is_some() && it.annotation(keys::SERIAL).is_some();
+    match &seen.password {
+        None => writer.conditions.retain(|condition| condition.type_ != KEYSTORES_READY),
+        Some(Err(why)) => writer.set(KEYSTORES_READY, false, PASSWORD_UNAVAILABLE, why),
+        Some(Ok(_)) if seen.own_secret().is_some_and(is_filled) && seen.store_changes(None).is_none() => {
+            writer.set(KEYSTORES_READY, true, "Written", "keystore.p12 and truststore.p12 are up to date");
+        }
+        Some(Ok(_)) => writer.set(KEYSTORES_READY, false, "Pending", "the stores are not written yet"),
+    }
+}
+
+/// Why the password is unavailable, if `new` says so and `old` did not.
+pub(super) fn new_password_trouble(old: &CertificateStatus, new: &CertificateStatus) -> Option<String> {
+    let [old, new] = [old, new].map(|status| conditions::find(&status.conditions, KEYSTORES_READY));
+    let new = new.filter(|new| new.reason == PASSWORD_UNAVAILABLE)?;
+    old.is_none_or(|old| old.message != new.message).then(|| new.message.clone())
 }
 
 /// Whether `new` tells of a refusal that `old` did not, as opposed to the same one met again.

@@ -169,8 +169,10 @@ async fn neither_rsa_keys_nor_stuck_events_hold_up_other_certificates() -> Resul
     }
 
     scene.issue("web", json!({})).await?;
+    scene.set_password("password").await?;
+    scene.issue("java", super::formats::stores()).await?;
 
-    // In one queue with them, it would have come last.
+    // In one queue with them, these would have come last.
     assert_eq!(scene.status("rsa-39").await?, Value::Null);
     scene.revision("rsa-0", 1).await.map(drop)
 }

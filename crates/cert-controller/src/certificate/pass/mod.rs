@@ -2,12 +2,14 @@
 
 mod report;
 mod roots;
+mod stores;
+mod write;
 
 use std::sync::Arc;
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use api::kubeca::Certificate;
-use common::secret::{self, Edit};
+use common::secret;
 use common::workqueue::Next;
 use common::{ApiError, Object};
 use jiff::Timestamp;
@@ -16,11 +18,13 @@ use pki::PrivateKey;
 use super::issuance::{self, Error, Signed};
 use super::key_maker::{KeyMaker, Order};
 use super::observe::see_secret;
+use super::password::Password;
 use super::plan::{Observed, Plan, plan};
 use super::refusal::Refusal;
 use super::renewal::Trigger;
+use super::repair::Repair;
 use super::request::Request;
-use super::secret::{KEY_FILE, Stored, TYPE, Target};
+use super::secret::{KEY_FILE, Stored};
 use super::status::{self, Outcome};
 use super::throttle::Throttle;
 use super::{Declared, trust};
@@ -40,6 +44,7 @@ pub(super) struct Memory {
     /// It has had its turn in the lane for a write that is not made yet, so retries keep to their backoff.
     had_turn: bool,
     key_order: Option<Order>,
+    password: Option<Box<Password>>,
     unstored: Option<Box<Signed>>,
     reissues: Throttle<3>,
     /// Repairs cost no signature, so more of them are let through.
@@ -58,8 +63,14 @@ pub(super) async fn run(
     let remembered = remembered.filter(|memory| memory.uid == *uid);
     let is_new = remembered.is_none() && seen.declared.status.conditions.is_empty();
     let memory = remembered.unwrap_or_else(|| Box::new(Memory { uid: uid.clone(), ..Memory::default() }));
-    let mut pass = Pass { context, keys, seen, memory, turn, stored_key: None, failure: None, pause: None };
-    (pass.run(is_new).await, pass.memory)
+    let mut pass =
+        Pass { context, keys, seen, memory, turn, stored_key: None, failure: None, pause: None, poll: None };
+    let next = match pass.unlock_stores().await {
+        Ok(true) => pass.run(is_new).await,
+        Ok(false) => Ok(status::next_while_waiting(&pass.seen, context.clock.now())),
+        Err(error) => Err(error),
+    };
+    (next.map(|next| pass.or_next_poll(next)), pass.memory)
 }
 
 struct Pass<'a> {
@@ -74,6 +85,8 @@ struct Pass<'a> {
     failure: Option<Error>,
     /// When a throttle lets the next write through.
     pause: Option<Timestamp>,
+    /// How soon the password of the stores is to be read again.
+    poll: Option<Duration>,
 }
 
 impl Pass<'_> {
@@ -87,7 +100,9 @@ impl Pass<'_> {
             return Ok(Next::At(trust::waits_until(&self.seen.declared)));
         }
         let outcome = match plan {
-            Plan::Keep(request, edit) if edit.is_empty() => self.apply(Plan::Keep(request, edit)).await?,
+            Plan::Keep(request, repair) if repair.is_empty() => {
+                self.apply(Plan::Keep(request, repair)).await?
+            }
             Plan::Refuse(refusal) if is_cached || status::stands(&self.seen.declared.status, &refusal) => {
                 self.apply(Plan::Refuse(refusal)).await?
             }
@@ -107,7 +122,7 @@ impl Pass<'_> {
         let mended =
             if matches!(outcome, Some(Outcome::Ready(..))) { Ok(()) } else { self.mend_roots().await };
         let next = self.report(outcome).await?;
-        Ok(mended.map(|()| next)?)
+        mended.map(|()| next)
     }
 
     /// A cache may lag, and holds no Secret without our label, so a write is decided again on live reads.
@@ -153,21 +168,25 @@ impl Pass<'_> {
         }
         match plan {
             Plan::Refuse(refusal) => Ok(Some(Outcome::Refused(refusal))),
-            Plan::Keep(request, edit) => Ok(Some(Outcome::Ready(request, self.mend(edit).await?))),
+            Plan::Keep(request, repair) => Ok(Some(Outcome::Ready(request, self.mend(repair).await?))),
             Plan::Issue(request, trigger) => self.issue(request, trigger).await,
         }
     }
 
     /// Returns why the repair has not been made, if it has not.
-    async fn mend(&mut self, edit: Edit) -> Result<Option<String>, ApiError> {
+    async fn mend(&mut self, repair: Repair) -> Result<Option<String>, ApiError> {
         let (now, is_fight) = (self.context.clock.now(), self.is_fight());
-        if edit.is_empty() {
+        if repair.is_empty() {
             self.memory.overruled = false;
             self.settle();
         } else if let Some(end) = self.memory.repairs.closed_until(now).filter(|_| is_fight) {
             let is_news = self.memory.repairs.announce();
             return Ok(Some(self.wait_until(end, is_news)));
         } else {
+            let edit = match repair.finish(|| self.stored_key()) {
+                Ok(edit) => edit,
+                Err(error) => return Ok(Some(self.failure.insert(error).to_string())),
+            };
             match self.write(edit).await {
                 Ok(()) if is_fight => self.memory.repairs.record(now),
                 Ok(()) => {}
@@ -199,6 +218,8 @@ impl Pass<'_> {
             }
             Err(Error::Api(error)) if error.is_conflict() => return Err(error),
             Err(error @ Error::Sign(pki::Error::NotPermitted(_))) => {
+                // Each look at the password would cost another signature.
+                self.poll = None;
                 let message = format!("{error}; ask only for names within the CA's name constraints");
                 Outcome::Refused(Refusal::Rejected(trigger, message))
             }
@@ -206,13 +227,13 @@ impl Pass<'_> {
         }))
     }
 
+    fn stored_key(&self) -> Option<PrivateKey> {
+        PrivateKey::any_from_pem(self.stored_key.as_deref()?).ok()
+    }
+
     /// False while the key is being made.
     async fn sign_and_store(&mut self, request: &Request, trigger: Trigger) -> Result<bool, Error> {
-        let kept_key = self
-            .stored_key
-            .as_deref()
-            .filter(|_| request.keeps_key)
-            .and_then(|pem| PrivateKey::from_pem(pem).ok());
+        let kept_key = request.keeps_key.then(|| self.stored_key()).flatten();
         let kept_key = kept_key.filter(|key| key.public().kind() == Some(request.key_kind));
         let clock = &self.context.clock;
         let signed = match (self.memory.unstored.take(), kept_key) {
@@ -225,57 +246,14 @@ impl Pass<'_> {
                 None => return Ok(false),
             },
         };
-        let target =
-            Target { certificate: self.seen.key, declared: &self.seen.declared, request, leaf: &signed.leaf };
+        let target = self.seen.target(request, &signed.leaf);
         let revision = self.seen.history().revision.saturating_add(1);
-        let edit =
-            target.fill(self.seen.stored.as_deref(), &signed.key.to_pem()?, signed.issued_at, revision);
+        let edit = target.fill(self.seen.stored.as_deref(), &signed.key, signed.issued_at, revision)?;
         if let Err(error) = self.write(edit).await {
             self.memory.unstored = Some(Box::new(signed));
             return Err(error.into());
         }
         self.announce(&signed);
         Ok(true)
-    }
-
-    async fn write(&mut self, edit: Edit) -> Result<(), ApiError> {
-        self.put(edit).await?;
-        self.settle();
-        Ok(())
-    }
-
-    async fn put(&mut self, edit: Edit) -> Result<(), ApiError> {
-        let Context { client, cluster, .. } = self.context;
-        let (key, ticket) = (self.seen.secret(), cluster.secrets.ticket());
-        let mut own_write = cluster.own_write(self.seen.key);
-        let written = match &self.seen.stored {
-            Some(stored) => secret::update(client, &key, &stored.version, &edit).await?,
-            None => secret::create(client, &key, TYPE, &edit).await?,
-        };
-        self.memory.overruled = !edit.is_applied_to(&written);
-        own_write.version = written.metadata.resource_version.clone().filter(|_| !self.memory.overruled);
-        // The watch often brings the Secret before the reply does, and checking its key costs more than signing.
-        let cached = cluster
-            .secrets
-            .get(&key)
-            .filter(|it| Some(&it.version) == written.metadata.resource_version.as_ref());
-        let stored = cached.unwrap_or_else(|| Arc::new(Stored::summarise(&written)));
-        cluster.secrets.write_through(ticket, written, |_| stored.clone());
-        see_secret(self.context, &mut self.seen, Some(stored));
-        Ok(())
-    }
-
-    /// Whether something else has undone our last write, and nobody has asked for a renewal since.
-    fn is_fight(&self) -> bool {
-        let Memory { settled, overruled, renew_request, .. } = &*self.memory;
-        let was_edited =
-            settled.is_some() && settled.as_ref() != self.seen.stored.as_ref().map(|it| &it.version);
-        (was_edited || *overruled) && *renew_request == self.seen.declared.renew_request
-    }
-
-    fn settle(&mut self) {
-        self.memory.had_turn = false;
-        self.memory.settled = self.seen.stored.as_ref().map(|stored| stored.version.clone());
-        self.memory.renew_request.clone_from(&self.seen.declared.renew_request);
     }
 }

@@ -36,6 +36,9 @@ impl Pass<'_> {
                     .await?;
             cluster.certificates.write_through(ticket, written, Declared::summarise);
         }
+        if let Some(why) = status::new_password_trouble(&declared.status, &status) {
+            self.warn(status::PASSWORD_UNAVAILABLE, why);
+        }
         let next = match &outcome {
             Outcome::Ready(request, _) => status::next_for_ready(request, &status),
             Outcome::Delayed(..) => status::next_while_waiting(&self.seen, now),

@@ -1,24 +1,29 @@
 //! Takes a rotation's roots to a Secret that gets no new leaf now. Its workload still has peers to verify.
+//! Its stores follow the roots, and their password.
 
 use std::sync::Arc;
 
+use common::Object;
 use common::secret::{self, Edit};
-use common::{ApiError, Object};
 
 use super::Pass;
+use crate::certificate::issuance::Error;
 use crate::certificate::observe::see_secret;
 use crate::certificate::secret::{ROOT_FILE, Stored};
 use crate::certificate::trust;
 
 impl Pass<'_> {
-    pub(super) async fn mend_roots(&mut self) -> Result<(), ApiError> {
-        let Some(roots) = self.lacking_roots() else { return Ok(()) };
+    pub(super) async fn mend_roots(&mut self) -> Result<(), Error> {
+        let lacks_roots = self.lacking_roots().is_some();
+        if !lacks_roots && self.seen.store_changes(None).is_none() {
+            return Ok(());
+        }
         let (now, is_fight) = (self.context.clock.now(), self.is_fight());
         if let Some(end) = self.memory.repairs.closed_until(now) {
             self.pause = Some(self.pause.map_or(end, |other| other.min(end)));
             return Ok(());
         }
-        if !self.claim_turn() {
+        if lacks_roots && !self.claim_turn() {
             return Ok(());
         }
         let Some(live) = Object::read(&self.context.client, &self.seen.secret()).await? else {
@@ -26,9 +31,12 @@ impl Pass<'_> {
         };
         see_secret(self.context, &mut self.seen, Some(Arc::new(Stored::summarise(&live))));
         let stored = secret::file(&live, ROOT_FILE).unwrap_or_default();
-        if self.lacking_roots().is_some() && trust::carries_on(&stored, &roots) {
-            let mut edit = Edit::default();
+        let mut edit = Edit::default();
+        if let Some(roots) = self.lacking_roots().filter(|roots| trust::carries_on(&stored, roots)) {
             edit.set_file(ROOT_FILE, roots);
+        }
+        self.follow_with_stores(&live, &mut edit)?;
+        if !edit.is_empty() {
             self.put(edit).await?;
             self.memory.repairs.record(now);
             if !is_fight {

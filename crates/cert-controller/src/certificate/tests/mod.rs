@@ -1,5 +1,6 @@
 //! Plans and statuses, on a world of JSON objects that each case patches.
 
+mod formats;
 mod world;
 
 use std::collections::BTreeMap;

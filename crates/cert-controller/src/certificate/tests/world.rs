@@ -2,15 +2,14 @@
 
 use futures::FutureExt;
 use jiff::Timestamp;
-use pki::PrivateKey;
+use pki::{PrivateKey, StoreKey};
 
 use super::*;
 use crate::certificate::plan::{Observed, plan};
-use crate::certificate::secret::Target;
 use crate::cluster::Service;
 use crate::testing::{AUTHORITY, issuer, merged, object};
 
-/// The keys `certificate`, `secret`, `issuer` (a spec) and `rival`.
+/// The keys `certificate`, `secret`, `issuer` (a spec), `rival` and `password`.
 #[derive(Clone)]
 pub(super) struct World(pub(super) Value, Key);
 
@@ -38,9 +37,13 @@ impl World {
         let service = Arc::new(Service::summarise::<k8s_openapi::api::core::v1::Service>(object(
             json!({ "spec": { "clusterIPs": ["10.0.0.7"] } }),
         )));
+        let declared = Arc::new(Declared::summarise(object(self.0["certificate"].clone())));
+        let unlock = |text| Arc::new(StoreKey::derive(text, Some([7; 16])).unwrap());
         Observed {
+            password: outputs::password_reference(&declared.spec)
+                .map(|_| self.0["password"].as_str().map(unlock).ok_or_else(|| "no password".to_owned())),
             key: &self.1,
-            declared: Arc::new(Declared::summarise(object(self.0["certificate"].clone()))),
+            declared,
             stored: part("secret")
                 .map(|it| Arc::new(Stored::summarise(&serde_json::from_value(it).unwrap()))),
             rival: self.0["rival"].as_str().map(|name| Key::new("shop", name)),
@@ -72,22 +75,17 @@ impl World {
         let seen = self.seen();
         let (request, edit) = match self.plan(now) {
             Plan::Refuse(refusal) => panic!("{refusal}"),
-            Plan::Keep(request, edit) => (request, edit),
+            Plan::Keep(request, repair) => {
+                let pem = common::secret::file(&object(self.0["secret"].clone()), secret::KEY_FILE).unwrap();
+                (request, repair.finish(|| PrivateKey::any_from_pem(&pem).ok()).unwrap())
+            }
             Plan::Issue(request, trigger) => {
                 let key = PrivateKey::generate(request.key_kind).unwrap();
                 let signed = issuance::sign(&request, key, trigger, now).now_or_never().unwrap().unwrap();
-                let target = Target {
-                    certificate: seen.key,
-                    declared: &seen.declared,
-                    request: &request,
-                    leaf: &signed.leaf,
-                };
-                let edit = target.fill(
-                    seen.stored.as_deref(),
-                    &signed.key.to_pem().unwrap(),
-                    now,
-                    seen.history().revision.saturating_add(1),
-                );
+                let (target, revision) = (seen.target(&request, &signed.leaf), seen.history().revision);
+                let edit = target
+                    .fill(seen.stored.as_deref(), &signed.key, now, revision.saturating_add(1))
+                    .unwrap();
                 (request, edit)
             }
         };

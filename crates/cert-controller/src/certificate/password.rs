@@ -1,0 +1,159 @@
+//! Follows the password of a Certificate's stores. Its Secret is not ours and so not watched: it is polled.
+
+use std::sync::Arc;
+use std::task::Poll;
+use std::time::Duration;
+
+use api::kubeca::SecretKeyRef;
+use common::secret::file;
+use common::workqueue::{Job, Workshop, doubled};
+use common::{Key, Object};
+use k8s_openapi::api::core::v1::Secret;
+use kube::Client;
+use pki::{StoreKey, sha256};
+use tracing::warn;
+
+use super::issuance::Error;
+use super::outputs::Digest;
+
+const POLL: Duration = Duration::from_secs(60);
+/// A password is often applied a moment after its Certificate.
+const FIRST_POLL_WHILE_MISSING: Duration = Duration::from_secs(1);
+/// Reads that may fail, over a few seconds of backoff, before a renewal goes ahead without its stores.
+const PATIENCE: u32 = 4;
+const MAX_BYTES: usize = 1024;
+
+/// The key of the stores, or why there is none.
+pub(super) type Unlocked = Result<Arc<StoreKey>, String>;
+
+/// What is remembered of one Certificate's password, which is never the password itself.
+pub(super) struct Password {
+    reference: SecretKeyRef,
+    known: Option<(Digest, Arc<StoreKey>)>,
+    order: Option<(Digest, Job<Result<StoreKey, pki::Error>>)>,
+    /// Passes in a row that have had no key.
+    misses: u32,
+}
+
+impl Password {
+    /// `earlier`, unless that was about another reference.
+    pub(super) fn at(reference: &SecretKeyRef, earlier: Option<Box<Self>>) -> Box<Self> {
+        earlier.filter(|earlier| earlier.reference == *reference).unwrap_or_else(|| {
+            Box::new(Self { reference: reference.clone(), known: None, order: None, misses: 0 })
+        })
+    }
+
+    /// Reads the password. A new one has its key derived in `workshop`, which then wakes `certificate`. `salt` is
+    /// that of the stores that are there, so that they are recognised after a restart.
+    pub(super) async fn unlock(
+        &mut self,
+        client: &Client,
+        workshop: &Workshop<Key>,
+        certificate: &Key,
+        salt: Option<[u8; 16]>,
+    ) -> Result<Poll<Unlocked>, Error> {
+        // It is not read again here, or a password that keeps changing would hold up renewals.
+        if let Some((digest, mut job)) = self.order.take() {
+            let Poll::Ready(key) = job.take() else {
+                self.order = Some((digest, job));
+                return Ok(Poll::Pending);
+            };
+            let key = Arc::new(key.ok_or(Error::Interrupted)?.map_err(Error::Format)?);
+            self.known = Some((digest, key.clone()));
+            return Ok(Poll::Ready(Ok(key)));
+        }
+        let secret = Key::new(certificate.namespace(), &self.reference.name);
+        let password = match (Object::read(client, &secret).await, &self.known) {
+            (Ok(secret), _) => extract(secret.as_ref(), &self.reference),
+            (Err(error), Some((_, key))) => {
+                warn!(%certificate, "{error}; the stores keep their password");
+                return Ok(Poll::Ready(Ok(key.clone())));
+            }
+            (Err(error), None) if self.misses < PATIENCE => {
+                self.misses += 1;
+                return Err(error.into());
+            }
+            (Err(error), None) => Err(error.to_string()),
+        };
+        self.misses = if password.is_ok() { 0 } else { self.misses.saturating_add(1) };
+        Ok(match (password.map(|text| (sha256(text.as_bytes()), text)), self.known.take()) {
+            (Err(why), _) => Poll::Ready(Err(format!("spec.keystores.pkcs12.passwordSecretRef: {why}"))),
+            (Ok((digest, _)), Some((known, key))) if digest == known => {
+                self.known = Some((known, key.clone()));
+                Poll::Ready(Ok(key))
+            }
+            (Ok((digest, text)), earlier) => {
+                let salt = salt.filter(|_| earlier.is_none());
+                let derive = move || StoreKey::derive(&text, salt);
+                self.order =
+                    Some((digest, workshop.start(certificate.namespace(), certificate.clone(), derive)));
+                Poll::Pending
+            }
+        })
+    }
+
+    /// How long until it should be read again.
+    pub(super) fn interval(&self) -> Duration {
+        self.misses
+            .checked_sub(1)
+            .map_or(POLL, |earlier| doubled(FIRST_POLL_WHILE_MISSING, earlier).min(POLL))
+    }
+}
+
+/// No message quotes the value.
+fn extract(
+    secret: Option<&Object<Secret>>,
+    SecretKeyRef { name, key }: &SecretKeyRef,
+) -> Result<String, String> {
+    let secret = secret.ok_or_else(|| format!("there is no Secret {name}; create it, with the key {key}"))?;
+    let bytes = file(secret, key).ok_or_else(|| format!("Secret {name} has no key {key}; add it"))?;
+    // A file made with `echo` ends in a newline, which keytool and OpenSSL drop as they read a password file.
+    let text = str::from_utf8(&bytes).map(|text| text.trim_end_matches(['\r', '\n']));
+    match text {
+        Ok(text) if (1..=MAX_BYTES).contains(&text.len()) && !text.chars().any(char::is_control) => {
+            Ok(text.to_owned())
+        }
+        _ => Err(format!("{key} in Secret {name} must be one line of UTF-8 text, of 1 to {MAX_BYTES} bytes")),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use k8s_openapi::ByteString;
+    use serde_json::json;
+
+    use super::*;
+    use crate::testing::object;
+
+    fn reference() -> SecretKeyRef {
+        SecretKeyRef { name: "pw".into(), key: "value".into() }
+    }
+
+    #[test]
+    fn a_password_is_one_line_of_text() {
+        let (longest, too_long) = ("x".repeat(MAX_BYTES), "x".repeat(MAX_BYTES + 1));
+        for (bytes, want) in [
+            (&b" hunter 2 "[..], Some(" hunter 2 ")),
+            (b"hunter2\r\n", Some("hunter2")),
+            (longest.as_bytes(), Some(&longest)),
+            (too_long.as_bytes(), None),
+            (b"\n", None),
+            (b"hunter2\nmore", None),
+            (b"hunter2\0", None),
+            (b"hunter2\xff", None),
+        ] {
+            let secret = object(json!({ "data": { "value": ByteString(bytes.into()) } }));
+            let got = extract(Some(&secret), &reference());
+            assert_eq!(got.as_deref().ok(), want);
+            assert!(got.err().is_none_or(|why| why.contains("one line") && !why.contains("hunter")));
+        }
+        assert!(extract(None, &reference()).unwrap_err().contains("no Secret pw"));
+        assert!(extract(Some(&object(json!({}))), &reference()).unwrap_err().contains("no key value"));
+    }
+
+    #[test]
+    fn a_missing_password_is_looked_for_sooner_but_never_later() {
+        let interval = |misses| Password { misses, ..*Password::at(&reference(), None) }.interval().as_secs();
+        assert_eq!([0, 1, 2, 6, 7, u32::MAX].map(interval), [60, 1, 2, 32, 60, 60]);
+    }
+}
