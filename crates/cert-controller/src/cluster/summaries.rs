@@ -27,7 +27,10 @@ impl Namespace {
 pub(crate) struct Service {
     pub(crate) cluster_ips: Vec<String>,
     pub(crate) headless: bool,
-    /// Empty for an ExternalName Service, on which it has no effect.
+    /// Its `externalName` and `externalIPs`, which a tenant chooses freely.
+    pub(crate) external_names: Box<[String]>,
+    /// An ExternalName Service's selector has no effect on traffic.
+    is_alias: bool,
     selector: Box<[(String, String)]>,
 }
 
@@ -35,11 +38,15 @@ impl Service {
     pub(crate) fn summarise<K>(service: Object<K>) -> Self {
         let spec = &service.spec;
         let addresses = spec["clusterIPs"].as_array().into_iter().flatten().filter_map(|it| it.as_str());
-        let pairs =
-            spec["selector"].as_object().filter(|_| spec["type"] != "ExternalName").into_iter().flatten();
+        let (pairs, is_alias) =
+            (spec["selector"].as_object().into_iter().flatten(), spec["type"] == "ExternalName");
+        let alias = spec["externalName"].as_str().filter(|_| is_alias).map(|name| name.trim_end_matches('.'));
+        let external_ips = spec["externalIPs"].as_array().into_iter().flatten().filter_map(|it| it.as_str());
         Self {
             cluster_ips: addresses.filter(|address| *address != "None").map(str::to_owned).collect(),
             headless: spec["clusterIP"] == "None",
+            external_names: alias.into_iter().chain(external_ips).map(str::to_owned).collect(),
+            is_alias,
             selector: pairs
                 .map(|(key, value)| (key.clone(), value.as_str().unwrap_or_default().into()))
                 .collect(),
@@ -48,6 +55,11 @@ impl Service {
 
     /// Whether it leads to pods with these labels.
     pub(crate) fn selects(&self, labels: &BTreeMap<String, String>) -> bool {
+        !self.is_alias && self.matches(labels)
+    }
+
+    /// Whether it has a selector, and these labels satisfy that.
+    pub(crate) fn matches(&self, labels: &BTreeMap<String, String>) -> bool {
         !self.selector.is_empty() && self.selector.iter().all(|(key, value)| labels.get(key) == Some(value))
     }
 }

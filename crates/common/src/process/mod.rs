@@ -24,6 +24,7 @@ pub use self::client::{build_client, find_cluster, load as load_kubeconfig, root
 pub use self::flags::{Flags, LogFormat, object_name, parse};
 use self::readiness::Readiness;
 pub use self::readiness::{Obstacle, Pulse, Wait};
+pub use self::server::listen;
 use crate::{Clock, lock};
 
 const BLOCKING_THREADS: usize = 8;

@@ -45,7 +45,7 @@ pub(super) async fn start(
 }
 
 /// As in Go, `:PORT` means every address of either family.
-async fn listen(address: &str) -> io::Result<TcpListener> {
+pub async fn listen(address: &str) -> io::Result<TcpListener> {
     if !address.starts_with(':') {
         return TcpListener::bind(address).await;
     }

@@ -30,6 +30,10 @@ pub(crate) struct Flags {
     /// Names that any ServiceAccount is approved for, as a comma list
     #[arg(long, value_name = "NAMES", default_value = "localhost,127.0.0.1", value_parser = name_list)]
     pub(super) approve_allowed_names: pki::Names,
+
+    /// That of the running webhook, which is withheld like the default one.
+    #[arg(skip)]
+    pub(crate) webhook_signer: Option<Signer>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, ValueEnum)]
@@ -53,7 +57,9 @@ impl Flags {
 
     pub(super) fn lists(&self, signer: &Signer) -> bool {
         let (name, all) = (signer.to_string(), format!("{}/*", signer.label));
-        name != WEBHOOK_SIGNER && self.csr_signers.iter().any(|listed| *listed == name || *listed == all)
+        name != WEBHOOK_SIGNER
+            && self.webhook_signer.as_ref() != Some(signer)
+            && self.csr_signers.iter().any(|listed| *listed == name || *listed == all)
     }
 
     pub(crate) fn rights(&self) -> Vec<Right> {

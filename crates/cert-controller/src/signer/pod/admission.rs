@@ -1,20 +1,17 @@
 //! Whether the admission policy is in force. A PodCertificateRequest does not record who made it, so only
 //! that policy keeps one node's agent from naming another node.
 
-use std::sync::{Arc, Mutex};
+use std::sync::Mutex;
 
 use api::podcert::POLICY;
-use common::{Any, Cache, Clock, Collection, Key, Object, Selection, lock};
+use common::{Any, Clock, Key, Object, lock};
 use jiff::{SignedDuration, Timestamp};
-use k8s_openapi::api::admissionregistration::v1::{
-    ValidatingAdmissionPolicy, ValidatingAdmissionPolicyBinding,
-};
 use kube::Client;
 use serde_json::{Value, json};
-use tokio::sync::Notify;
 use tracing::warn;
 
 use super::Flags;
+use crate::admission::{Watched, enforced};
 
 /// API servers take up a policy within a second, and times of creation are rounded down to one.
 const UPTAKE: SignedDuration = SignedDuration::from_secs(2);
@@ -22,51 +19,36 @@ const UPTAKE: SignedDuration = SignedDuration::from_secs(2);
 pub(super) struct Admission {
     flags: Flags,
     clock: Clock,
-    policy: Cache<Object<Any>>,
-    binding: Cache<Object<Any>>,
-    changed: Arc<Notify>,
+    watched: Watched,
     /// When it was last mended, or what is wrong with it.
     mended: Mutex<Result<Timestamp, String>>,
 }
 
 impl Admission {
     pub(super) fn new(flags: Flags, clock: Clock) -> Self {
-        let changed = Arc::new(Notify::new());
-        let cache = |changed: Arc<Notify>| Cache::new(move |_, _, _| changed.notify_one());
-        let (policy, binding) = (cache(changed.clone()), cache(changed.clone()));
-        Self { flags, clock, policy, binding, changed, mended: Mutex::new(Ok(Timestamp::MIN)) }
+        Self { flags, clock, watched: Watched::new(POLICY), mended: Mutex::new(Ok(Timestamp::MIN)) }
     }
 
     /// Watches for ever, and calls `on_change` after each change.
     pub(super) async fn follow(&self, client: &Client, on_change: impl Fn()) {
-        let selection = Selection::only(&Key::global(POLICY));
-        let policies = Collection::of::<ValidatingAdmissionPolicy>(client);
-        let bindings = Collection::of::<ValidatingAdmissionPolicyBinding>(client);
-        let review = async {
-            loop {
-                // A lapse must be noticed even if no request comes meanwhile.
-                if self.synced().await.is_ok() && self.in_force_since().is_ok() {
-                    on_change();
-                }
-                self.changed.notified().await;
+        // A lapse must be noticed even if no request comes meanwhile.
+        let review = || {
+            if self.in_force_since().is_ok() {
+                on_change();
             }
         };
-        tokio::join!(
-            self.policy.follow_in(&policies, &selection, |it| it),
-            self.binding.follow_in(&bindings, &selection, |it| it),
-            review,
-        );
+        self.watched.follow(client, review).await;
     }
 
     pub(super) async fn synced(&self) -> Result<(), String> {
-        self.policy.synced().await?;
-        self.binding.synced().await
+        self.watched.synced().await
     }
 
     /// Since when it has been in force without a break that we know of, or what is wrong with it.
     pub(super) fn in_force_since(&self) -> Result<Timestamp, String> {
         let (key, mut mended) = (Key::global(POLICY), lock(&self.mended));
-        match judge(self.policy.get(&key).as_deref(), self.binding.get(&key).as_deref(), &self.flags) {
+        let Watched { policy, binding, .. } = &self.watched;
+        match judge(policy.get(&key).as_deref(), binding.get(&key).as_deref(), &self.flags) {
             Ok(created) => {
                 let since = mended.clone().unwrap_or_else(|_| self.clock.now());
                 *mended = Ok(since);
@@ -89,9 +71,7 @@ pub(super) fn judge(
     binding: Option<&Object<Any>>,
     flags: &Flags,
 ) -> Result<Timestamp, String> {
-    let missing = |kind: &str| format!("the {kind} {POLICY} is missing; cert-controller's chart installs it");
-    let policy = policy.ok_or_else(|| missing("ValidatingAdmissionPolicy"))?;
-    let binding = binding.ok_or_else(|| missing("ValidatingAdmissionPolicyBinding"))?;
+    let [policy, binding] = enforced(POLICY, policy, binding)?;
     let lists = |list: &Value, item: &str| list.as_array().is_some_and(|list| list.contains(&json!(item)));
     // Both variables are literals, which CEL and JSON write alike.
     let variable = |name: &str| {
@@ -101,14 +81,7 @@ pub(super) fn judge(
             .unwrap_or_default()
     };
     let (agent, domains) = (variable("agent"), variable("domains"));
-    let problem = if binding.spec["policyName"] != POLICY
-        || !lists(&binding.spec["validationActions"], "Deny")
-        || policy.spec["failurePolicy"] != "Fail"
-    {
-        "does not refuse requests; it needs failurePolicy Fail, and a binding with the action Deny".to_owned()
-    } else if let Some(field) = exemption(&policy.spec, &binding.spec) {
-        format!("exempts some requests; remove {field} from it or its binding")
-    } else if agent != flags.pod_agent_user.as_str() {
+    let problem = if agent != flags.pod_agent_user.as_str() {
         format!("knows the agent as {agent}, but --pod-agent-user is {:?}", flags.pod_agent_user)
     } else if let Some(domain) = flags.pod_signer_domains.iter().find(|domain| !lists(&domains, domain)) {
         format!("covers the domains {domains}, but --pod-signer-domains has {domain}")
@@ -118,18 +91,6 @@ pub(super) fn judge(
         return Ok(created(policy).max(created(binding)));
     };
     Err(format!("the admission policy {POLICY} {problem}"))
-}
-
-/// The first field that narrows it. Any node could get the identities of a namespace that is left out.
-fn exemption(policy: &Value, binding: &Value) -> Option<&'static str> {
-    let (constraints, resources) = (&policy["matchConstraints"], &binding["matchResources"]);
-    let shared = ["namespaceSelector", "objectSelector", "excludeResourceRules"];
-    let mut fields = shared.into_iter().flat_map(|field| [(constraints, field), (resources, field)]);
-    let is_set = |(part, field): &(&Value, &str)| ![Value::Null, json!({}), json!([])].contains(&part[field]);
-    let found = fields
-        .find(is_set)
-        .or_else(|| [(policy, "matchConditions"), (resources, "resourceRules")].into_iter().find(is_set));
-    found.map(|(_, field)| field)
 }
 
 #[cfg(test)]
@@ -145,7 +106,7 @@ mod tests {
         let flags = crate::flags::Flags::parse_from(["cert-controller"]).pod_signer;
         let admission = Admission::new(flags, Clock::from_fn(|| at("12:00:00")));
         let since = [("1", "[Deny]"), ("2", "[Warn]"), ("3", "[Deny]")].map(|(version, actions)| {
-            for (cache, mut object) in [&admission.policy, &admission.binding].into_iter().zip(policy("[Deny]", actions)) {
+            for (cache, mut object) in [&admission.watched.policy, &admission.watched.binding].into_iter().zip(policy("[Deny]", actions)) {
                 object["metadata"] = json!({ "name": POLICY, "resourceVersion": version, "creationTimestamp": at("01:00:00") });
                 cache.write_through(cache.ticket(), loose(&object), |it| it);
             }

@@ -5,9 +5,6 @@ use api::podcert::{DEFAULT_SIGNER_DOMAIN, POLICY, Signer};
 use clap::Args;
 use clap::builder::BoolishValueParser;
 use common::preflight::Right;
-use k8s_openapi::api::admissionregistration::v1::{
-    ValidatingAdmissionPolicy, ValidatingAdmissionPolicyBinding,
-};
 use k8s_openapi::api::core::v1::{ConfigMap, Pod, ServiceAccount};
 
 use crate::signer::{csr, right_as};
@@ -44,7 +41,8 @@ pub(crate) struct Flags {
     #[arg(long, value_name = "USER", default_value = DEFAULT_AGENT)]
     pub(crate) pod_agent_user: String,
 
-    /// Sign without the admission policy, although one node can then get the identities of another's pods
+    /// Sign for pods, and fill in ${SERVICE_ACCOUNT}, without the admission policies, although one node can then
+    /// get the identities of another's pods
     #[arg(long)]
     pub(crate) no_policy_check: bool,
 }
@@ -78,8 +76,7 @@ impl Flags {
         let signers = self.pod_signer_domains.iter().map(|domain| format!("{domain}/*"));
         rights.extend(signers.map(|name| right_as(&name, &["approve", "sign", "attest"])));
         if !self.no_policy_check {
-            rights.push(Right::to::<ValidatingAdmissionPolicy>(&["list", "watch"]).named(POLICY));
-            rights.push(Right::to::<ValidatingAdmissionPolicyBinding>(&["list", "watch"]).named(POLICY));
+            rights.extend(crate::admission::rights(POLICY));
         }
         rights
     }

@@ -1,0 +1,49 @@
+{{- if (.Values.webhook).enabled -}}
+apiVersion: v1
+kind: Service
+metadata:
+  name: kubeca-webhook
+  namespace: {{ .Release.Namespace | quote }}
+  labels:
+    {{- include "kubetrust.labels" (list . dict) | nindent 4 }}
+spec:
+  selector:
+    {{- include "kubetrust.selectorLabels" . | nindent 4 }}
+  ports:
+    - {name: webhook, port: 443, targetPort: {{ include "cert-controller.webhookPortNumber" . }}, protocol: TCP}
+---
+apiVersion: admissionregistration.k8s.io/v1
+kind: MutatingWebhookConfiguration
+metadata:
+  name: kubeca-pod-injector
+  labels:
+    {{- include "kubetrust.labels" (list . dict) | nindent 4 }}
+webhooks:
+  - name: pods.kubeca.effectivesecurity
+    admissionReviewVersions: [v1]
+    sideEffects: None
+    failurePolicy: Fail
+    timeoutSeconds: 10
+    {{- /* The controller writes caBundle. Since it is absent here, an upgrade leaves it alone. */}}
+    clientConfig:
+      service:
+        name: kubeca-webhook
+        namespace: {{ .Release.Namespace | quote }}
+        path: /mutate-pod
+        port: 443
+    rules:
+      - apiGroups: [""]
+        apiVersions: [v1]
+        operations: [CREATE]
+        resources: [pods]
+        scope: Namespaced
+    objectSelector:
+      matchLabels:
+        kubeca.effectivesecurity/inject: "true"
+    {{- /* What the webhook itself needs must be able to start while it is down. */}}
+    namespaceSelector:
+      matchExpressions:
+        - key: kubernetes.io/metadata.name
+          operator: NotIn
+          values: {{ list "kube-system" .Release.Namespace | uniq | toJson }}
+{{- end }}

@@ -1,0 +1,131 @@
+//! Keeps the roots by which API servers check the webhook.
+
+use std::convert::Infallible;
+use std::sync::{Arc, Mutex};
+use std::time::Duration;
+
+use common::workqueue::Next;
+use common::{ApiError, Attempt, Key, lock};
+use k8s_openapi::ByteString;
+use k8s_openapi::api::admissionregistration::v1::{MutatingWebhook, MutatingWebhookConfiguration};
+use kube::Api;
+use kube::api::{Patch, PatchParams};
+use serde_json::{Value, json};
+use tracing::info;
+
+use super::Flags;
+use crate::cluster::Context;
+use crate::term::Term;
+
+const KIND: &str = "MutatingWebhookConfiguration";
+const WEBHOOK: &str = "pods.kubeca.effectivesecurity";
+/// The rights that kubeca's manifests grant allow no watch.
+const CHECK_INTERVAL: Duration = Duration::from_secs(60);
+const FIRST_BACKOFF: Duration = Duration::from_millis(250);
+/// Labelled Pods are refused meanwhile.
+const LONGEST_BACKOFF: Duration = Duration::from_secs(10);
+
+#[derive(Debug, thiserror::Error)]
+enum Error {
+    #[error(transparent)]
+    Api(#[from] ApiError),
+    #[error("{KIND} {0} has no webhook that is named {WEBHOOK} or calls Service {1}; see --webhook-config")]
+    NoWebhook(Key, Key),
+}
+
+struct Keeper {
+    context: Arc<Context>,
+    label: String,
+    service: Key,
+    /// The roots that the configuration held when it was last in order.
+    published: Arc<Mutex<String>>,
+}
+
+pub(super) async fn run(term: &Term<'_>, flags: &Flags) {
+    let Some(key) = flags.configuration().map(Key::global) else { return };
+    let namespace = flags.webhook_namespace.as_deref().unwrap_or(&term.process.namespace);
+    let keeper = Arc::new(Keeper {
+        context: term.context.clone(),
+        label: flags.webhook_signer.label.clone(),
+        service: Key::new(namespace, &flags.webhook_service),
+        published: Arc::default(),
+    });
+    let (label, published, target) =
+        (keeper.label.clone(), keeper.published.clone(), format!("{KIND} {key}"));
+    term.context.audience.join(move |ca| {
+        Vec::from_iter((ca.label == label && *lock(&published) != ca.roots).then(|| target.clone()))
+    });
+
+    let (queue, worker) = term.queue("webhook");
+    let mut authorities = term.context.authorities.clone();
+    let follow = async {
+        queue.wake(key.clone());
+        while authorities.changed().await.is_ok() {
+            queue.wake(key.clone());
+        }
+        std::future::pending::<Infallible>().await
+    };
+    let worker = worker.with_backoff(FIRST_BACKOFF, LONGEST_BACKOFF);
+    tokio::select! {
+        () = worker.run(1, &term.process.shutdown, |key| keeper.clone().reconcile(key)) => {}
+        never = follow => match never {},
+    }
+}
+
+impl Keeper {
+    async fn reconcile(self: Arc<Self>, key: Key) -> Result<Next, Error> {
+        // If a reload has dropped the CA, the replicas keep their certificates, and so need these roots.
+        let Some(ca) = self.context.authority().get(&self.label).cloned() else { return Ok(Next::OnChange) };
+        let (api, what) =
+            (Api::<MutatingWebhookConfiguration>::all(self.context.client.clone()), format!("{KIND} {key}"));
+        let stored = api.get(key.name()).await.attempt("read", &what)?;
+        let changes = changes(&stored.webhooks.unwrap_or_default(), &self.service, &ca.roots)
+            .ok_or_else(|| Error::NoWebhook(key.clone(), self.service.clone()))?;
+        if !changes.is_empty() {
+            let version = stored.metadata.resource_version;
+            let patch = json!({ "metadata": { "resourceVersion": version }, "webhooks": changes });
+            let outcome = api.patch(key.name(), &PatchParams::default(), &Patch::Strategic(patch)).await;
+            outcome.attempt("write the caBundle of", &what)?;
+            info!("wrote the caBundle of {what}");
+        }
+        lock(&self.published).clone_from(&ca.roots);
+        Ok(Next::After(CHECK_INTERVAL))
+    }
+}
+
+/// A patch for each of our webhooks that lacks the roots, or `None` if no webhook is ours.
+fn changes(webhooks: &[MutatingWebhook], service: &Key, roots: &str) -> Option<Vec<Value>> {
+    let is_ours = |webhook: &&MutatingWebhook| {
+        let called = webhook.client_config.service.as_ref();
+        webhook.name == WEBHOOK || called.is_some_and(|it| Key::new(&it.namespace, &it.name) == *service)
+    };
+    let (mut ours, bundle) = (webhooks.iter().filter(is_ours).peekable(), ByteString(roots.into()));
+    ours.peek()?;
+    let stale = ours.filter(|webhook| webhook.client_config.ca_bundle.as_ref() != Some(&bundle));
+    Some(
+        stale
+            .map(|webhook| json!({ "name": webhook.name, "clientConfig": { "caBundle": bundle } }))
+            .collect(),
+    )
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn only_our_webhooks_are_written_and_only_when_they_differ() {
+        let (service, roots) = (Key::new("ca", "hook"), ByteString("roots".into()));
+        let calling = |name| json!({ "service": { "namespace": "ca", "name": name } });
+        for (name, config, want) in [
+            (WEBHOOK, json!({}), Some(1)),
+            (WEBHOOK, json!({ "caBundle": "b2xk" }), Some(1)),
+            (WEBHOOK, json!({ "caBundle": roots }), Some(0)),
+            ("renamed.example.org", calling("hook"), Some(1)),
+            ("mesh.example.org", calling("mesh"), None),
+        ] {
+            let webhook = serde_json::from_value(json!({ "name": name, "clientConfig": config })).unwrap();
+            assert_eq!(changes(&[webhook], &service, "roots").map(|it| it.len()), want, "{name} {config}");
+        }
+    }
+}

@@ -1,0 +1,93 @@
+//! Keeps one Certificate for each labelled Pod, and vouches for the ServiceAccount behind it.
+//!
+//! A [`pod`] states a wish in its annotations. [`plan`] adds the [`names`] that follow from the Pod, and the
+//! [`reconciler`] writes the result. The garbage collector removes it with the Pod.
+
+mod names;
+mod plan;
+mod pod;
+mod pods;
+mod reconciler;
+#[cfg(test)]
+mod tests;
+
+use std::future::pending;
+
+use api::kubeca::Certificate;
+use common::preflight::{self, Missing, Right};
+use common::process::Process;
+use k8s_openapi::api::core::v1::Pod;
+use tokio::sync::broadcast::error::RecvError;
+use tracing::{info, warn};
+
+pub(crate) use self::pods::Pods;
+use self::reconciler::Reconciler;
+use super::Flags;
+use crate::admission;
+use crate::cluster::Context;
+use crate::term::Term;
+
+/// The ValidatingAdmissionPolicy, and its binding, that keep others from writing a Pod's Certificate.
+const POLICY: &str = "kubetrust-pod-injection";
+
+pub(super) fn rights() -> Vec<Right> {
+    vec![Right::to::<Pod>(&["list", "watch"]), Right::to::<Certificate>(&["create", "patch"])]
+}
+
+/// Works until shutdown. Without the webhook it needs no flag, but RBAC for Certificates alone must go on working.
+pub(super) async fn run(term: &Term<'_>, flags: &Flags) {
+    let (Context { pods, client, cluster, .. }, process) = (&**term.context, term.process);
+    let shutdown = &process.shutdown;
+    if !flags.enable_webhook
+        && let Some(Some(missing)) = shutdown.run_until_cancelled(lacking(process, &rights())).await
+    {
+        info!("labelled Pods get no Certificates, as {missing}");
+        return pods.settle();
+    }
+    let (queue, worker) = term.queue("pod");
+    pods.wake_through(queue, cluster);
+    let Some(watches_policy) = shutdown.run_until_cancelled(can_watch_policy(process, pods)).await else {
+        return;
+    };
+    let mut changes = cluster.changes();
+    let follow_surroundings = async {
+        loop {
+            match changes.recv().await {
+                Ok(namespace) => pods.wake(namespace.as_deref()),
+                Err(RecvError::Lagged(_)) => pods.wake(None),
+                Err(RecvError::Closed) => pending().await,
+            }
+        }
+    };
+    let work = async {
+        if shutdown.run_until_cancelled(process.insist(|| pods.synced(watches_policy))).await.is_some() {
+            pods.settle();
+            let reconciler = Reconciler::new(term.context.clone());
+            worker.run(term.concurrency, shutdown, |key| reconciler.clone().reconcile(key)).await;
+        }
+    };
+    tokio::select! {
+        () = work => {}
+        () = Box::pin(pods.follow(client, watches_policy)) => {}
+        () = follow_surroundings => {}
+    }
+}
+
+/// kubeca's RBAC has no rights to policies, and only issuers that use the placeholder need them.
+async fn can_watch_policy(process: &Process, pods: &Pods) -> bool {
+    if !pods.needs_policy() {
+        return false;
+    }
+    let missing = lacking(process, &admission::rights(POLICY)).await;
+    missing.inspect(|missing| warn!("${{SERVICE_ACCOUNT}} matches no Certificate, as {missing}")).is_none()
+}
+
+async fn lacking(process: &Process, rights: &[Right]) -> Option<Missing> {
+    let ask = || async {
+        match preflight::rights(&process.client, rights).await {
+            Err(Missing::Api(error)) => Err(error),
+            answer => Ok(answer.err()),
+        }
+    };
+    process.insist(ask).await
+}

@@ -1,0 +1,139 @@
+//! Carries out the plan for one Pod.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use api::kubeca::{Certificate, CertificateSpec};
+use common::events::Subject;
+use common::metadata::controller_reference;
+use common::workqueue::Next;
+use common::{ApiError, Collection, Key, Object};
+use k8s_openapi::api::core::v1;
+use kube::Resource;
+use serde_json::json;
+
+use super::plan::{Observed, Plan, plan};
+use crate::certificate::Declared;
+use crate::cluster::Context;
+use crate::warnings::Warnings;
+
+const EARLIER_POD_RETRY: Duration = Duration::from_secs(15);
+
+pub(super) struct Reconciler {
+    context: Arc<Context>,
+    /// Each with its Pod's UID.
+    warnings: Warnings<(String, String)>,
+}
+
+impl Reconciler {
+    pub(super) fn new(context: Arc<Context>) -> Arc<Self> {
+        Arc::new(Self { context, warnings: Warnings::new() })
+    }
+
+    pub(super) async fn reconcile(self: Arc<Self>, key: Key) -> Result<Next, ApiError> {
+        let Some(mut seen) = observe(&self.context, &key) else {
+            self.warnings.news(&key, Vec::new());
+            return Ok(Next::OnChange);
+        };
+        let mut outcome = self.apply(&seen).await;
+        // The cache lags behind our last write, or behind the Certificate's status, which wakes nothing.
+        if let (Err(error), Ok(wish)) = (&outcome, &seen.pod.wish)
+            && (error.is_conflict() || error.is_not_found())
+        {
+            let live = Object::read(&self.context.client, &wish.certificate).await?;
+            seen.certificate = live.map(Declared::summarise).map(Arc::new);
+            outcome = self.apply(&seen).await;
+        }
+        outcome.inspect_err(|error| {
+            if error.is_refusal() {
+                self.warn(&seen, error.to_string());
+            }
+        })
+    }
+
+    async fn apply(&self, seen: &Observed<'_>) -> Result<Next, ApiError> {
+        match plan(seen) {
+            Plan::Keep => {}
+            Plan::Create(key, spec) => self.create(seen, &key, &spec).await?,
+            Plan::Update(key, spec, version) => self.update(seen, &key, &spec, &version).await?,
+            Plan::Refuse(why) => {
+                self.warn(seen, why);
+                return Ok(Next::OnChange);
+            }
+            Plan::Wait(why) => {
+                self.warn(seen, why);
+                return Ok(Next::After(EARLIER_POD_RETRY));
+            }
+        }
+        self.warnings.news(seen.key, Vec::new());
+        Ok(Next::OnChange)
+    }
+
+    async fn create(&self, seen: &Observed<'_>, key: &Key, spec: &CertificateSpec) -> Result<(), ApiError> {
+        let owner = controller_reference::<v1::Pod>(seen.key.name(), &seen.pod.uid);
+        let body = json!({
+            "apiVersion": Certificate::api_version(&()),
+            "kind": Certificate::kind(&()),
+            "metadata": { "name": key.name(), "ownerReferences": [owner] },
+            "spec": spec,
+        });
+        Object::<Certificate>::create(&self.context.client, key, &body).await?;
+        self.context.events.normal(
+            subject(seen),
+            "CertificateCreated",
+            format!("created Certificate {}", key.name()),
+        );
+        Ok(())
+    }
+
+    async fn update(
+        &self,
+        seen: &Observed<'_>,
+        key: &Key,
+        spec: &CertificateSpec,
+        version: &str,
+    ) -> Result<(), ApiError> {
+        let step = json!({ "op": "add", "path": "/spec", "value": spec });
+        let written = Collection::of::<Certificate>(&self.context.client).edit(key, version, &[step]).await?;
+        // Another's admission webhook may have put the old spec back.
+        if written.metadata.resource_version.as_deref() != Some(version) {
+            let message = format!("updated Certificate {}", key.name());
+            self.context.events.normal(subject(seen), "CertificateUpdated", message);
+        }
+        Ok(())
+    }
+
+    /// Unless that is what the Pod was told last.
+    fn warn(&self, seen: &Observed<'_>, why: String) {
+        for (_, why) in self.warnings.news(seen.key, vec![(seen.pod.uid.clone(), why)]) {
+            self.context.events.warning(subject(seen), "InvalidPod", why);
+        }
+    }
+}
+
+fn subject(seen: &Observed<'_>) -> Subject {
+    Subject::new::<v1::Pod>(seen.key, &seen.pod.uid)
+}
+
+/// `None` if the Pod has gone, or its namespace is going or has not been seen yet.
+fn observe<'a>(context: &'a Context, key: &'a Key) -> Option<Observed<'a>> {
+    let (cluster, pod) = (&context.cluster, context.pods.cache.get(key)?);
+    let wish = pod.wish.as_ref().ok();
+    let selecting = |name: Key| {
+        let service = cluster.services.get(&name).filter(|service| service.matches(&pod.labels))?;
+        Some((name, service))
+    };
+    let issuers = cluster.issuers.all();
+    Some(Observed {
+        key,
+        certificate: wish.and_then(|wish| cluster.certificates.get(&wish.certificate)),
+        issuer: wish.and_then(|wish| cluster.issuers.get(&Key::global(&wish.issuer))),
+        namespace: cluster.namespaces.get(&Key::global(key.namespace())).filter(|it| !it.terminating)?,
+        services: cluster.services.keys_in(key.namespace()).into_iter().filter_map(selecting).collect(),
+        trust_domains: issuers.iter().filter_map(|(_, it)| it.trust_domain().map(str::to_owned)).collect(),
+        authority: context.authority(),
+        cluster_domain: &context.cluster_domain,
+        now: context.clock.now(),
+        pod,
+    })
+}

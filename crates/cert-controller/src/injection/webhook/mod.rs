@@ -1,0 +1,50 @@
+//! The mutating webhook, which every replica serves.
+//!
+//! The [`listener`] takes connections under the replica's own [`identity`]. Each [`review`] is allowed, with the
+//! [`patch`] that mounts the Secret. Anyone on the pod network can call, so the answer depends on nothing but
+//! the request, and time and memory are bounded.
+
+mod identity;
+mod listener;
+mod patch;
+mod review;
+#[cfg(test)]
+mod tests;
+
+use std::convert::Infallible;
+use std::future::pending;
+
+use anyhow::{Context, Result};
+use common::process::Process;
+use tokio::sync::watch;
+use tracing::info;
+
+use self::identity::Renewer;
+use crate::ca::Authorities;
+use crate::flags::Flags;
+
+/// Serves if the flags say so, and returns only with an error that ends the program. From its first poll, the
+/// program is unready until the webhook can answer.
+pub(crate) async fn serve(process: &Process, flags: &Flags, authorities: Authorities) -> anyhow::Error {
+    if !flags.injection.enable_webhook {
+        return pending().await;
+    }
+    let Err(error) = try_to_serve(process, flags, authorities).await;
+    error
+}
+
+async fn try_to_serve(process: &Process, flags: &Flags, mut authorities: Authorities) -> Result<Infallible> {
+    let starting = process.unready("the webhook is not listening yet".to_owned());
+    let renewer = Renewer::new(process, flags)?;
+    let (host, port) = (flags.injection.webhook_host, flags.injection.webhook_port);
+    let socket = common::process::listen(&listener::address(host, port)).await;
+    let socket = socket.with_context(|| format!("cannot listen on --webhook-port {port}"))?;
+    let first = renewer.first(&mut authorities).await?;
+    let (acceptor, acceptors) = watch::channel(first.acceptor.clone());
+    info!("the webhook listens on {}", socket.local_addr()?);
+    drop(starting);
+    tokio::select! {
+        never = listener::accept(socket, acceptors, review::routes()) => Ok(never),
+        never = renewer.keep(first, authorities, acceptor) => Ok(never),
+    }
+}

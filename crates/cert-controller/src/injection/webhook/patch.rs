@@ -1,0 +1,204 @@
+//! What is added to a new Pod.
+//!
+//! The Pod is read, but never written back: the patch has only `add` steps, so fields that we do not know survive.
+
+use std::collections::BTreeSet;
+
+use api::kubeca::keys;
+use serde::Deserialize;
+use serde_json::{Value, json};
+
+use crate::injection::naming;
+
+const VOLUME: &str = "kubeca-tls";
+const DEFAULT_MOUNT_PATH: &str = "/etc/tls";
+/// Room for 300 containers at the default path. Without a limit, a short request could ask for a huge answer.
+const MAX_MOUNTS_BYTES: usize = 64 << 10;
+/// The step that adds a mount, without its path.
+const MOUNT_BYTES: usize = 200;
+const MAX_CHOSEN: usize = 1000;
+
+/// The little that is read of a Pod. Any field can be absent or null, since validation comes after us.
+#[derive(Deserialize)]
+pub(super) struct Pod {
+    metadata: Metadata,
+    spec: Spec,
+}
+
+#[derive(Deserialize)]
+struct Metadata {
+    name: Option<String>,
+    labels: Option<Labels>,
+    annotations: Option<Annotations>,
+}
+
+#[derive(Deserialize)]
+struct Labels {
+    #[serde(rename = "kubeca.effectivesecurity/inject")]
+    inject: Option<String>,
+}
+
+#[derive(Default, Deserialize)]
+struct Annotations {
+    #[serde(rename = "kubeca.effectivesecurity/issuer")]
+    issuer: Option<String>,
+    #[serde(rename = "kubeca.effectivesecurity/secret-name")]
+    secret_name: Option<String>,
+    #[serde(rename = "kubeca.effectivesecurity/mount-path")]
+    mount_path: Option<String>,
+    #[serde(rename = "kubeca.effectivesecurity/containers")]
+    containers: Option<String>,
+    #[serde(rename = "kubernetes.io/config.mirror")]
+    mirror: Option<String>,
+}
+
+#[derive(Deserialize)]
+struct Spec {
+    volumes: Option<Vec<Volume>>,
+    containers: Option<Vec<Container>>,
+}
+
+#[derive(Deserialize)]
+struct Volume {
+    name: String,
+    secret: Option<SecretSource>,
+}
+
+#[derive(Deserialize)]
+#[serde(rename_all = "camelCase")]
+struct SecretSource {
+    secret_name: Option<String>,
+}
+
+#[derive(Deserialize)]
+#[serde(rename_all = "camelCase")]
+struct Container {
+    name: String,
+    volume_mounts: Option<Vec<Mount>>,
+    volume_devices: Option<Vec<Mount>>,
+}
+
+#[derive(Deserialize)]
+struct Mount {
+    name: String,
+    #[serde(rename = "mountPath", alias = "devicePath")]
+    path: String,
+}
+
+#[derive(Default)]
+pub(super) struct Change {
+    /// Those of a JSON patch.
+    pub(super) steps: Vec<Value>,
+    /// For whoever creates the Pod.
+    pub(super) warnings: Vec<String>,
+}
+
+impl Change {
+    pub(super) fn none(why: String) -> Self {
+        Self { steps: Vec::new(), warnings: vec![format!("no TLS Secret is mounted: {why}")] }
+    }
+
+    fn add(&mut self, path: &str, value: Value) {
+        self.steps.push(json!({ "op": "add", "path": path, "value": value }));
+    }
+
+    fn append(&mut self, list: &str, exists: bool, item: Value) {
+        if exists { self.add(&format!("{list}/-"), item) } else { self.add(list, json!([item])) }
+    }
+}
+
+pub(super) fn plan(pod: &Pod, spare_secret: &str) -> Change {
+    if pod.metadata.labels.as_ref().and_then(|labels| labels.inject.as_deref()) != Some("true") {
+        return Change::default();
+    }
+    inject(pod, spare_secret).unwrap_or_else(Change::none)
+}
+
+fn inject(Pod { metadata, spec }: &Pod, spare_secret: &str) -> Result<Change, String> {
+    let no_annotations = Annotations::default();
+    let annotations = metadata.annotations.as_ref().unwrap_or(&no_annotations);
+    let path = given(&annotations.mount_path).unwrap_or(DEFAULT_MOUNT_PATH);
+    let containers = spec.containers.as_deref().unwrap_or_default();
+    if annotations.mirror.is_some() {
+        return Err("a mirror Pod may refer to no Secret".to_owned());
+    }
+    if containers.len().saturating_mul(MOUNT_BYTES + json!(path).to_string().len()) > MAX_MOUNTS_BYTES {
+        return Err(format!("the Pod has too many containers, or {} is too long", keys::MOUNT_PATH));
+    }
+
+    let mut change = Change::default();
+    if given(&annotations.issuer).is_none() {
+        change.warnings.push(format!("the Pod will not start, as it lacks the annotation {}", keys::ISSUER));
+    }
+    let secret = match given(&annotations.secret_name) {
+        Some(secret) => {
+            naming::check_secret(secret)?;
+            secret.to_owned()
+        }
+        None => {
+            let secret =
+                given(&metadata.name).map_or_else(|| spare_secret.to_owned(), naming::default_secret);
+            if metadata.annotations.is_some() {
+                let escaped = keys::SECRET_NAME.replace('/', "~1");
+                change.add(&format!("/metadata/annotations/{escaped}"), json!(secret));
+            } else {
+                change.add("/metadata/annotations", json!({ keys::SECRET_NAME: secret }));
+            }
+            secret
+        }
+    };
+    let volume = volume(spec, &secret, &mut change);
+
+    let chosen: BTreeSet<_> =
+        naming::entries(given(&annotations.containers).unwrap_or_default()).take(MAX_CHOSEN).collect();
+    if let Some(name) = chosen.iter().find(|name| containers.iter().all(|it| it.name != **name)) {
+        change.warnings.push(format!("{}: the Pod has no regular container {name:?}", keys::CONTAINERS));
+    }
+    for (at, container) in containers.iter().enumerate() {
+        if chosen.is_empty() || chosen.contains(container.name.as_str()) {
+            mount(at, container, &volume, path, &mut change);
+        }
+    }
+    Ok(change)
+}
+
+/// The name of a volume of the Secret, which is added unless there is one.
+fn volume(spec: &Spec, secret: &str, change: &mut Change) -> String {
+    let volumes = spec.volumes.as_deref().unwrap_or_default();
+    let holds_it =
+        |volume: &&Volume| volume.secret.as_ref().and_then(|it| it.secret_name.as_deref()) == Some(secret);
+    if let Some(volume) = volumes.iter().find(holds_it) {
+        // The API server refuses a longer name, and each mount would repeat it.
+        return common::shorten(volume.name.clone(), 64);
+    }
+    let taken: BTreeSet<_> = volumes.iter().map(|volume| volume.name.as_str()).collect();
+    let (mut name, mut number) = (VOLUME.to_owned(), 0);
+    while taken.contains(name.as_str()) {
+        number += 1;
+        name = format!("{VOLUME}-{number}");
+    }
+    let volume = json!({ "name": name, "secret": { "secretName": secret } });
+    change.append("/spec/volumes", spec.volumes.is_some(), volume);
+    name
+}
+
+fn mount(at: usize, container: &Container, volume: &str, path: &str, change: &mut Change) {
+    let mut present = container.volume_mounts.iter().chain(&container.volume_devices).flatten();
+    match present.find(|mount| mount.path.trim_end_matches('/') == path.trim_end_matches('/')) {
+        Some(mount) if mount.name == volume => {}
+        Some(_) => change.warnings.push(format!(
+            "container {:?} gets no TLS Secret, as another volume has its path; set {}",
+            container.name,
+            keys::MOUNT_PATH
+        )),
+        None => change.append(
+            &format!("/spec/containers/{at}/volumeMounts"),
+            container.volume_mounts.is_some(),
+            json!({ "name": volume, "mountPath": path, "readOnly": true }),
+        ),
+    }
+}
+
+fn given(text: &Option<String>) -> Option<&str> {
+    text.as_deref().map(str::trim).filter(|text| !text.is_empty())
+}

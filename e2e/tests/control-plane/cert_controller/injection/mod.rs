@@ -1,0 +1,6 @@
+//! The Pod flow, under the chart's own rights, webhook configuration and admission policy.
+
+mod accounts;
+mod pods;
+mod serving;
+mod stage;

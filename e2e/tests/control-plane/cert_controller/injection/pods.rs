@@ -1,0 +1,202 @@
+//! What a labelled Pod gets.
+
+use anyhow::{Result, ensure};
+use e2e::{Controller, eventually, objects};
+use kube::ResourceExt;
+use kube::api::{DeleteParams, ListParams, Patch, PatchParams};
+use serde_json::{Value, json};
+
+use super::stage::{Stage, WEBHOOK, create, has_names, pod, pods, try_out};
+use crate::cert_controller::key;
+use crate::cert_controller::scene::{Scene, patch};
+
+const ID: &str = "spiffe://example.org/ns/NS/sa/api";
+
+#[tokio::test]
+async fn a_labelled_pod_gets_a_mount_and_a_certificate_that_follows_it() -> Result<()> {
+    let stage = Stage::new().await?;
+    stage.install_policy().await?;
+    let controller = stage.launch().await?.args(WEBHOOK).arg("-enable-leader-election=false").start().await?;
+    let policy = json!({
+        "allowedDNSNames": [r"\.${NAMESPACE}\.(svc|pod\.cluster\.local)$"],
+        "allowedURIs": ["/sa/${SERVICE_ACCOUNT}$"],
+        "allowIPAddresses": true,
+        "allowedIPRanges": ["10.1.0.0/16"],
+    });
+    let scene = stage.scene(policy).await?;
+    stage.route_to(&controller, &scene).await?;
+
+    controller.explain(tokio::try_join!(
+        the_patch_only_adds(&scene),
+        names_follow_the_pod(&scene),
+        each_replica_has_its_own_secret(&scene),
+        bad_pods_are_admitted_and_told(&scene),
+    ))?;
+    scene.at_rest().await
+}
+
+async fn the_patch_only_adds(scene: &Scene<'_>) -> Result<()> {
+    let mut labelled = pod(scene, "rich", json!({ "containers": "app", "mount-path": "/keys" }));
+    let mounts = json!([{ "name": "kubeca-tls", "mountPath": "/own", "readOnly": true, "recursiveReadOnly": "IfPossible" }]);
+    labelled["spec"] = json!({
+        "serviceAccountName": "api",
+        "automountServiceAccountToken": false,
+        "schedulingGates": [{ "name": "later" }],
+        "initContainers": [{ "name": "init", "image": "app", "restartPolicy": "Always" }],
+        "containers": [{ "name": "side", "image": "app" }, { "name": "app", "image": "app", "volumeMounts": mounts }],
+        "volumes": [{ "name": "kubeca-tls", "emptyDir": {} }],
+    });
+    let mut plain = labelled.clone();
+    plain["metadata"]["labels"] = json!({});
+
+    let (got, mut want) = (try_out(scene, &labelled).await?, try_out(scene, &plain).await?);
+
+    let volume =
+        json!({ "name": "kubeca-tls-1", "secret": { "secretName": "rich-tls", "defaultMode": 420 } });
+    want["spec"]["volumes"].as_array_mut().unwrap().push(volume);
+    let mount = json!({ "name": "kubeca-tls-1", "mountPath": "/keys", "readOnly": true });
+    want["spec"]["containers"][1]["volumeMounts"].as_array_mut().unwrap().push(mount);
+    want["metadata"]["annotations"][key("secret-name")] = json!("rich-tls");
+    assert_eq!(
+        [&got["spec"], &got["metadata"]["annotations"]],
+        [&want["spec"], &want["metadata"]["annotations"]]
+    );
+
+    // An API server escapes each of these in six bytes, so the review is larger than the webhook reads.
+    labelled["spec"]["containers"][0]["args"] = json!(["<".repeat(800_000)]);
+    assert_eq!(try_out(scene, &labelled).await?["spec"]["volumes"].as_array().unwrap().len(), 1);
+    Ok(())
+}
+
+async fn names_follow_the_pod(scene: &Scene<'_>) -> Result<()> {
+    let stored = create(scene, &pod(scene, "web", json!({ "duration": "2h" }))).await?;
+    scene.revision("web", 1).await?;
+    has_names(scene, "web-tls", &[ID]).await?;
+    let certificate = scene.certificates.get("web").await?;
+    let owner = json!({
+        "apiVersion": "v1", "kind": "Pod", "name": "web", "uid": stored["metadata"]["uid"],
+        "controller": true, "blockOwnerDeletion": false,
+    });
+    assert_eq!(
+        json!([certificate.owner_references(), certificate.data["spec"]["duration"]]),
+        json!([[owner], "2h"])
+    );
+
+    let report = async |ip: &str| {
+        let status = Patch::Merge(json!({ "status": { "podIP": ip, "podIPs": [{ "ip": ip }] } }));
+        pods(scene).patch_status("web", &PatchParams::default(), &status).await
+    };
+    report("10.1.0.7").await?;
+    has_names(scene, "web-tls", &[ID, "10.1.0.7", "10-1-0-7.NS.pod.cluster.local"]).await?;
+    report("10.2.0.7").await?;
+    has_names(scene, "web-tls", &[ID]).await?;
+    // The policy refuses the Service's long name and its cluster IP.
+    let service = json!({ "spec": { "selector": { "app": "web" }, "ports": [{ "port": 443 }] } });
+    scene.apply("Service", "front", service).await?;
+    has_names(scene, "web-tls", &[ID, "front.NS.svc"]).await?;
+    let updated = "Normal CertificateUpdated";
+    let renewed = "Normal Renewed";
+    let events =
+        ["Normal CertificateCreated", "Normal Issued", updated, updated, updated, renewed, renewed, renewed];
+    scene.events("web", &events).await?;
+
+    scene.certificates.delete("web", &DeleteParams::default()).await?;
+    eventually("the Certificate is made again", || async {
+        ensure!(objects::ready(&scene.certificates, "web").await?.uid() != certificate.uid());
+        Ok(())
+    })
+    .await?;
+    pods(scene).delete("web", &DeleteParams::default()).await?;
+    eventually("the Certificate and its Secret go with the Pod", || async {
+        ensure!(
+            scene.certificates.get_opt("web").await?.is_none()
+                && scene.secrets.get_opt("web-tls").await?.is_none()
+        );
+        Ok(())
+    })
+    .await
+}
+
+async fn each_replica_has_its_own_secret(scene: &Scene<'_>) -> Result<()> {
+    let mut template = pod(scene, "api", json!({}));
+    template["metadata"]["name"].take();
+    let deployment = json!({
+        "apiVersion": "apps/v1",
+        "kind": "Deployment",
+        "metadata": { "name": "api", "namespace": scene.name, "labels": template["metadata"]["labels"] },
+        "spec": {
+            "replicas": 2,
+            "selector": { "matchLabels": { "app": "api" } },
+            "template": { "metadata": template["metadata"], "spec": template["spec"] },
+        },
+    });
+    scene.plane.apply(&deployment.to_string()).await?;
+    let replicas = eventually("both Pods exist", || async {
+        let found = pods(scene).list(&ListParams::default().labels("app=api")).await?.items;
+        ensure!(found.len() == 2);
+        Ok(found)
+    });
+    let mut serials = Vec::new();
+    for replica in replicas.await? {
+        let secret = &replica.annotations()[&key("secret-name")];
+        let suffix = secret.strip_prefix("kubeca-").unwrap();
+        assert!(
+            suffix.len() == 8 && replica.data["spec"]["volumes"].to_string().contains(secret),
+            "{secret}"
+        );
+        scene.revision(&format!("{}-{suffix}", replica.name_any()), 1).await?;
+        serials.push(scene.identity(secret).await?.serial()?);
+    }
+    assert_ne!(serials[0], serials[1]);
+    Ok(())
+}
+
+async fn bad_pods_are_admitted_and_told(scene: &Scene<'_>) -> Result<()> {
+    for (name, annotations) in [
+        ("no-issuer", json!({ "issuer": "" })),
+        ("bad-duration", json!({ "duration": "90d" })),
+        ("bad-secret", json!({ "secret-name": "Not/a name" })),
+    ] {
+        create(scene, &pod(scene, name, annotations)).await?;
+        scene.events(name, &["Warning InvalidPod"]).await?;
+        assert!(scene.certificates.get_opt(name).await?.is_none());
+    }
+    create(scene, &pod(scene, "greedy", json!({ "san": "bank.test" }))).await?;
+    assert!(scene.refusal("greedy", "PolicyViolation").await?.contains("bank.test"));
+
+    let own = json!([format!("own.{}.svc", scene.name)]);
+    scene.issue("taken", json!({ "dnsNames": own })).await?;
+    create(scene, &pod(scene, "taken", json!({}))).await?;
+    scene.events("taken", &["Normal Issued", "Warning InvalidPod"]).await?;
+    assert_eq!(scene.certificates.get("taken").await?.data["spec"]["dnsNames"], own);
+    scene.certificates.delete("taken", &DeleteParams::default()).await?;
+    has_names(scene, "taken-tls", &[ID]).await
+}
+
+#[tokio::test]
+async fn without_the_webhook_pods_are_served_only_if_the_account_has_the_rights() -> Result<()> {
+    let stage = Stage::new().await?;
+    let launch = Controller::on(stage.plane).through(&stage.proxy).arg("-enable-leader-election=false");
+    let controller = launch.start().await?;
+    let scene = stage.scene(Value::Null).await?;
+    let stored = create(&scene, &pod(&scene, "web", json!({}))).await?;
+    // A Certificate that names a Pod must not wait for an answer that will never come.
+    let owner = json!({ "apiVersion": "v1", "kind": "Pod", "name": "web", "uid": stored["metadata"]["uid"], "controller": true });
+    scene.create_with(json!({ "name": "by-hand", "ownerReferences": [owner] }), json!({})).await?;
+    scene.revision("by-hand", 1).await?;
+    assert!(controller.logs().contains("labelled Pods get no Certificates, as this account lacks rights"));
+    assert!(
+        stage.proxy.requests("/api/v1/pods").is_empty() && scene.certificates.get_opt("web").await?.is_none()
+    );
+    drop(controller);
+
+    let asked = launch.args(WEBHOOK).spawn().await?;
+    asked.wait_until_unready("get, patch on mutatingwebhookconfigurations").await?;
+    drop(asked);
+
+    let launch = stage.launch().await?.args(["-enable-leader-election=false", "-new-ca"]);
+    let _controller = launch.start().await?;
+    has_names(&scene, "web-tls", &[ID]).await?;
+    patch(&pods(&scene), "web", json!({ "metadata": { "annotations": { key("san"): "web.test" } } })).await?;
+    has_names(&scene, "web-tls", &[ID, "web.test"]).await
+}
