@@ -11,6 +11,7 @@
 //! - A refusal or an error never touches the Secret.
 //! - At rest nothing is written but the Lease.
 
+mod admission;
 mod ca;
 mod certificate;
 mod cluster;
@@ -29,6 +30,7 @@ mod signer;
 mod term;
 #[cfg(test)]
 mod testing;
+mod warnings;
 
 use std::process::ExitCode;
 
@@ -42,7 +44,8 @@ const PROGRAM: &str = "cert-controller";
 
 /// Runs the program with the process's command line, on `clock`.
 pub fn main(clock: Clock) -> ExitCode {
-    let flags: Flags = process::parse();
+    let mut flags: Flags = process::parse();
+    flags.csr_signer.webhook_signer = flags.injection.signer().cloned();
     process::run(&flags.process(), async {
         match flags.command {
             Some(Command::Crds) => process::print_yaml(&[Certificate::crd(), ClusterIssuer::crd()]),

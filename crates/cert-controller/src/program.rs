@@ -10,15 +10,17 @@ use common::events::Recorder;
 use common::lease::Election;
 use common::preflight::{self, Missing};
 use common::process::Process;
-use common::{Clock, Key, lock, workqueue};
+use common::{Clock, lock, workqueue};
 use tokio::time::{sleep, timeout};
 use tracing::{info, warn};
 
-use crate::ca::{self, Authority, embedded};
+use crate::ca::Lineup;
+use crate::ca::config::{LoadError, Source};
 use crate::cluster::{Cluster, Context};
 use crate::flags::Flags;
 use crate::issuer::default::{DefaultIssuer, Mode};
 use crate::metrics::Metrics;
+use crate::rotation::{self, Keeper};
 use crate::signer::{general, pod};
 use crate::term::Term;
 use crate::{PROGRAM, certificate, ingress, injection, issuer, restart, rights};
@@ -29,12 +31,9 @@ const EVENT_DRAIN: Duration = Duration::from_secs(5);
 
 pub(crate) async fn run(flags: &Flags, clock: Clock) -> Result<()> {
     flags.check()?;
-    let configured = match ca::config::Source::from_flags(flags)? {
-        Some(source) => {
-            Some(source.load().await?.into_iter().map(|(label, it)| (label, Arc::new(it.current))).collect())
-        }
-        None => None,
-    };
+    let source = Source::from_flags(flags)?;
+    // Files that are wrong end start-up here, before anything listens.
+    let loaded = load(source.as_ref()).await?.ok();
     let default_issuer = flags.default_issuer.as_deref().map(DefaultIssuer::load).transpose()?;
 
     let process = Process::start(PROGRAM, &flags.process(), clock).await?;
@@ -46,8 +45,8 @@ pub(crate) async fn run(flags: &Flags, clock: Clock) -> Result<()> {
     let mut election =
         flags.enable_leader_election.then(|| Election::new(&process, &flags.leader_election_id));
 
-    let program = Program { flags, process, configured, default_issuer, events, metrics, queue_metrics };
-    let outcome = program.serve(election.as_mut()).await;
+    let program = Program { flags, process, source, default_issuer, events, metrics, queue_metrics };
+    let outcome = program.serve(loaded.flatten(), election.as_mut()).await;
     if let Some(election) = election {
         election.release().await;
     }
@@ -58,11 +57,20 @@ pub(crate) async fn run(flags: &Flags, clock: Clock) -> Result<()> {
     outcome
 }
 
+/// The configured CAs, if there are any. The inner error is one that may pass.
+async fn load(source: Option<&Source>) -> Result<Result<Option<Lineup>, LoadError>> {
+    let Some(source) = source else { return Ok(Ok(None)) };
+    match source.load().await {
+        Err(error) if !error.is_transient => Err(error.into()),
+        loaded => Ok(loaded.map(Some)),
+    }
+}
+
 struct Program<'a> {
     flags: &'a Flags,
     process: Process,
     /// `None` on the embedded CA.
-    configured: Option<Authority>,
+    source: Option<Source>,
     default_issuer: Option<DefaultIssuer>,
     events: Recorder,
     metrics: Metrics,
@@ -70,10 +78,9 @@ struct Program<'a> {
 }
 
 impl Program<'_> {
-    async fn serve(&self, election: Option<&mut Election>) -> Result<()> {
-        let Some(authority) = self.process.shutdown.run_until_cancelled(self.prepare()).await else {
-            return Ok(());
-        };
+    async fn serve(&self, loaded: Option<Lineup>, election: Option<&mut Election>) -> Result<()> {
+        let prepared = self.process.shutdown.run_until_cancelled(self.prepare(loaded)).await;
+        let Some(keeper) = prepared.transpose()? else { return Ok(()) };
         // A refused manifest keeps every new replica unready, which stalls a rollout, but stops no renewal.
         let vet = async {
             if let Some(issuer) = &self.default_issuer {
@@ -82,23 +89,25 @@ impl Program<'_> {
             self.process.finish_starting();
             pending().await
         };
-        let (_sender, authorities) = tokio::sync::watch::channel(Arc::new(authority.clone()));
         tokio::select! {
             biased;
-            error = injection::serve(&self.process, self.flags, authorities) => Err(error),
-            outcome = self.stand(authority, election) => outcome,
+            error = injection::serve(&self.process, self.flags, keeper.authorities()) => Err(error),
+            outcome = self.stand(&keeper, election) => outcome,
+            () = keeper.follow(self.source.as_ref(), self.flags.enable_operator) => Ok(()),
             never = vet => never,
         }
     }
 
     /// Stands by and leads in turn, until shutdown.
-    async fn stand(&self, mut authority: Authority, election: Option<&mut Election>) -> Result<()> {
+    async fn stand(&self, keeper: &Keeper, election: Option<&mut Election>) -> Result<()> {
         let shutdown = &self.process.shutdown;
-        let Some(election) = election else { return self.lead(authority).await };
+        let Some(election) = election else { return self.lead(keeper).await };
         while shutdown.run_until_cancelled(election.win()).await.is_some() {
             let term = async {
-                self.refresh(&mut authority).await;
-                self.lead(authority.clone()).await
+                // The last leader may have moved a rotation on, and a watch can lag.
+                let refresh = || keeper.refresh(self.flags.enable_operator);
+                shutdown.run_until_cancelled(self.process.insist(refresh)).await;
+                self.lead(keeper).await
             };
             tokio::select! {
                 biased;
@@ -110,30 +119,18 @@ impl Program<'_> {
     }
 
     /// Waits for the CRDs, the rights and the CA. Every replica does, so that a standby is ready to sign.
-    async fn prepare(&self) -> Authority {
-        let Self { process, flags, .. } = self;
-        process.insist(|| self.preflight()).await;
-        let (secret, client) = (self.ca_secret(), &process.client);
-        let authority = match &self.configured {
-            Some(authority) => authority.clone(),
-            None => {
-                process
-                    .insist(|| {
-                        embedded::load_or_create(
-                            client,
-                            &secret,
-                            flags.new_ca,
-                            flags.enable_operator,
-                            process.clock.now(),
-                        )
-                    })
-                    .await
-            }
-        };
-        for ca in authority.values() {
-            info!(label = ca.label, key_id = ca.chain.key_id(), not_after = %ca.chain.not_after(), "loaded a CA");
+    async fn prepare(&self, mut configured: Option<Lineup>) -> Result<Keeper> {
+        let Self { process, flags, source, .. } = self;
+        if configured.is_none() {
+            let attempt =
+                || async { load(source.as_ref()).await.map_or_else(|fatal| Ok(Err(fatal)), |it| it.map(Ok)) };
+            configured = process.insist(attempt).await?;
         }
-        authority
+        process.insist(|| self.preflight()).await;
+        let open = || async {
+            Keeper::open(process, flags, configured.clone()).await.map_err(|it| format!("{it:#}"))
+        };
+        Ok(process.insist(open).await)
     }
 
     async fn preflight(&self) -> Result<(), Missing> {
@@ -143,38 +140,12 @@ impl Program<'_> {
         }
         preflight::crd::<ClusterIssuer>(client, PROGRAM).await?;
         let issuer = self.default_issuer.as_ref().map(DefaultIssuer::key);
-        let rights = rights::needed(self.flags, namespace, issuer.as_ref(), self.configured.is_none());
+        let rights = rights::needed(self.flags, namespace, issuer.as_ref(), self.source.is_none());
         preflight::rights(client, &rights).await
     }
 
-    /// The embedded CA may have been restored or made anew while this replica stood by.
-    async fn refresh(&self, authority: &mut Authority) {
-        if self.configured.is_some() {
-            return;
-        }
-        let (secret, process) = (self.ca_secret(), &self.process);
-        let read = || async {
-            match embedded::load(&process.client, &secret).await {
-                Err(embedded::Error::Api(error)) => Err(error),
-                other => Ok(other),
-            }
-        };
-        match process.shutdown.run_until_cancelled(process.insist(read)).await {
-            Some(Ok(Some(stored))) => *authority = stored,
-            Some(Ok(None)) => {
-                warn!("the CA Secret {secret} is gone; signing from memory, but restore it before a restart")
-            }
-            Some(Err(error)) => warn!("signing from memory: {error}"),
-            None => {}
-        }
-    }
-
-    fn ca_secret(&self) -> Key {
-        Key::new(&self.process.namespace, &self.flags.ca_secret)
-    }
-
     /// Does the work until shutdown. Dropping this stops it at once.
-    async fn lead(&self, authority: Authority) -> Result<()> {
+    async fn lead(&self, keeper: &Keeper) -> Result<()> {
         let Process { client, clock, shutdown, .. } = &self.process;
         let queue = |name| workqueue::new(name, clock.clone(), self.queue_metrics.clone());
         let (certificate_queue, certificate_worker) = queue(certificate::CONTROLLER_NAME);
@@ -183,16 +154,15 @@ impl Program<'_> {
         let operator = self.flags.enable_operator;
         let mut watches = cluster.follow(client, operator);
 
-        let (_sender, authorities) = tokio::sync::watch::channel(Arc::new(authority));
         let context = Arc::new(Context {
             client: client.clone(),
             clock: clock.clone(),
             events: self.events.clone(),
             metrics: self.metrics.clone(),
-            authorities,
+            authorities: keeper.authorities(),
             lane: Default::default(),
             audience: Default::default(),
-            pods: injection::Pods::new(&self.process, self.flags, certificate_queue.clone()),
+            pods: injection::Pods::new(self.flags, certificate_queue.clone()),
             cluster,
             cluster_domain: self.flags.cluster_domain.clone(),
         });
@@ -204,34 +174,36 @@ impl Program<'_> {
             issuers.join_audience();
         }
         let concurrency = self.flags.max_concurrent_reconciles.into();
-        let operate = async move {
+        let term =
+            Term { context: &context, process: &self.process, metrics: &self.queue_metrics, concurrency };
+        // These futures are boxed, since a debug build copies each through every frame above it.
+        let operate = async {
             if operator {
                 tokio::join!(
                     certificate_worker.run(concurrency, shutdown, |key| certificates.clone().reconcile(key)),
                     issuer_worker.run(concurrency, shutdown, |key| issuers.clone().reconcile(key)),
+                    Box::pin(injection::run(&term, &self.flags.injection)),
+                    Box::pin(ingress::run(&term, &self.flags.ingress)),
+                    Box::pin(restart::run(&term, &self.flags.restart)),
                 );
             }
         };
-        let term =
-            Term { context: &context, process: &self.process, metrics: &self.queue_metrics, concurrency };
         let Flags { pod_signer, csr_signer, .. } = self.flags;
         let work = async {
             shutdown.run_until_cancelled(self.process.insist(|| context.cluster.synced(operator))).await;
             self.metrics.describe(&context.cluster);
-            tokio::join!(
-                operate,
-                async {
-                    if operator {
-                        tokio::join!(
-                            injection::run(&term, &self.flags.injection),
-                            ingress::run(&term, &self.flags.ingress),
-                            restart::run(&term, &self.flags.restart)
-                        );
-                    }
-                },
-                pod::run(&term, pod_signer),
-                general::run(&term, csr_signer, &pod_signer.pod_agent_user),
-            )
+            let signers = async {
+                tokio::join!(
+                    Box::pin(pod::run(&term, pod_signer)),
+                    Box::pin(general::run(&term, csr_signer, &pod_signer.pod_agent_user))
+                )
+            };
+            // The controllers go first, so that they have joined the rotation's audience before it looks.
+            tokio::select! {
+                biased;
+                _ = async { tokio::join!(operate, signers) } => {}
+                () = Box::pin(rotation::drive(&context, keeper, &self.flags.rotation, operator)) => {}
+            }
         };
         let out_of_time = async {
             shutdown.cancelled().await;

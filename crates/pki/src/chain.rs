@@ -97,6 +97,11 @@ impl Chain {
         &self.root_pem
     }
 
+    /// The latest start on the path, before which nothing under it verifies.
+    pub fn not_before(&self) -> Timestamp {
+        self.path.iter().map(Certificate::not_before).max().unwrap_or(Timestamp::MIN)
+    }
+
     /// The earliest end on the path, after which nothing under it verifies.
     pub fn not_after(&self) -> Timestamp {
         self.path.iter().map(Certificate::not_after).min().unwrap_or(Timestamp::MIN)

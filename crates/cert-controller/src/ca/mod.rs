@@ -66,6 +66,11 @@ impl Ca {
         self.profiles.insert(profile.name.clone(), profile);
     }
 
+    /// Whether Secrets and bundles get the same chain and roots from both.
+    pub(crate) fn shows_the_same_as(&self, other: &Self) -> bool {
+        self.chain.pem() == other.chain.pem() && self.roots == other.roots
+    }
+
     /// Signs a certificate for `key`, and verifies the result against the chain.
     pub(crate) async fn sign(&self, template: &Template, key: &PublicKey) -> Result<Certificate, pki::Error> {
         self.sign_with(template, key, &Copied::default()).await

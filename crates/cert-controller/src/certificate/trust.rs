@@ -48,7 +48,7 @@ pub(super) fn label_behind(cluster: &Cluster, declared: &Declared, stored: &Stor
 }
 
 /// Whether `roots` carry on from `stored`. After a hard cut they do not, and would disown the Secret's leaf.
-pub(super) fn carries_on(stored: &[u8], roots: &str) -> bool {
+pub(crate) fn carries_on(stored: &[u8], roots: &str) -> bool {
     let [stored, roots] =
         [stored, roots.as_bytes()].map(|pem| Certificate::all_from_pem(pem).unwrap_or_default());
     stored.iter().any(|old| roots.iter().any(|new| old.is_same_ca(new)))

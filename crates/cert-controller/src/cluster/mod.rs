@@ -140,6 +140,21 @@ impl Cluster {
         self.wiring.changes.subscribe()
     }
 
+    pub(crate) fn certificate_queue(&self) -> &Queue {
+        &self.wiring.certificate_queue
+    }
+
+    /// Wakes every issuer, and the requests that wait for one.
+    pub(crate) fn wake_issuers(&self) {
+        self.issuers.all().into_iter().for_each(|(key, _)| self.wiring.issuer_queue.wake(key));
+        self.wiring.tell_signers(None);
+    }
+
+    /// Tells `listener` of each change of a Certificate but for its status. There is room for one listener.
+    pub(crate) fn listen_to_certificates(&self, listener: impl Fn(&Key) + Send + Sync + 'static) {
+        self.wiring.certificate_listener.get_or_init(|| Box::new(listener));
+    }
+
     /// Keeps the write that `certificate` is about to make to its Secret from waking it.
     pub(crate) fn own_write(&self, certificate: &Key) -> OwnWrite<'_> {
         OwnWrite::begin(&self.wiring, certificate)

@@ -1,7 +1,7 @@
 //! What each change in the cluster wakes.
 
 use std::collections::HashMap;
-use std::sync::Mutex;
+use std::sync::{Mutex, OnceLock};
 
 use api::kubeca::keys;
 use common::workqueue::Queue;
@@ -14,9 +14,11 @@ use crate::issuer::{Bundle, Issuer};
 
 const CHANGES_HELD: usize = 256;
 
+type Listener = Box<dyn Fn(&Key) + Send + Sync>;
+
 pub(super) struct Wiring {
-    certificate_queue: Queue,
-    issuer_queue: Queue,
+    pub(super) certificate_queue: Queue,
+    pub(super) issuer_queue: Queue,
     /// Certificates by the Secret that they name.
     by_secret: Index,
     /// Certificates by the Services that they name.
@@ -27,6 +29,8 @@ pub(super) struct Wiring {
     pub(super) secrets_by_issuer: Index,
     /// For each Certificate that is writing its Secret, the versions of that Secret seen meanwhile.
     writing: Mutex<HashMap<Key, Vec<Option<String>>>>,
+    /// Told of each change of a Certificate but for its status.
+    pub(super) certificate_listener: OnceLock<Listener>,
     /// Tells the signers that what holds up a request may have changed: in one namespace, or in all.
     pub(super) changes: broadcast::Sender<Option<String>>,
 }
@@ -41,11 +45,12 @@ impl Wiring {
             by_issuer: Index::default(),
             secrets_by_issuer: Index::default(),
             writing: Mutex::default(),
+            certificate_listener: OnceLock::new(),
             changes: broadcast::Sender::new(CHANGES_HELD),
         }
     }
 
-    fn tell_signers(&self, namespace: Option<&str>) {
+    pub(super) fn tell_signers(&self, namespace: Option<&str>) {
         // None may be running.
         let _ = self.changes.send(namespace.map(str::to_owned));
     }
@@ -66,6 +71,7 @@ impl Wiring {
         self.move_user(&self.by_issuer, key, old.map(Declared::issuer), new.map(Declared::issuer));
 
         self.certificate_queue.wake(key.clone());
+        self.certificate_listener.get().inspect(|tell| tell(key));
         // Another Certificate may have been waiting for the Secret that this one has let go.
         if let Some(secret) = old_secret.filter(|old| Some(old) != new_secret.as_ref()) {
             self.wake_certificates(self.by_secret.get(&secret));

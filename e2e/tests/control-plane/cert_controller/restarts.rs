@@ -68,12 +68,12 @@ async fn a_restart_or_a_relist_writes_nothing_and_misses_nothing() -> Result<()>
     scene.issue("doomed", json!({})).await?;
     let writes = ["secrets/web", "certificates/web"].map(|object| scene.writes(object));
     let outage = proxy.add(Rule::new("GET", "/v1/secrets?", Fault::Fail(500)));
-    // Seven are the operator's, and four the pod signer's.
-    assert_eq!(proxy.expire_watches(""), 11);
+    // Eight are the operator's, and four the pod signer's.
+    assert_eq!(proxy.expire_watches(""), 12);
     scene.secrets.delete("doomed", &Default::default()).await?;
     outage.remove();
     scene.revision("doomed", 2).await?;
-    becomes("the watches", json!(11), || async { Ok(json!(proxy.open_watches(""))) }).await?;
+    becomes("the watches", json!(12), || async { Ok(json!(proxy.open_watches(""))) }).await?;
     scene.at_rest().await?;
     assert_eq!(["secrets/web", "certificates/web"].map(|object| scene.writes(object)), writes);
     Ok(())

@@ -252,9 +252,11 @@ async fn unrelated_secrets_are_never_sent_to_the_controller() -> Result<()> {
         let (watches, lists): (Vec<_>, Vec<_>) = reads.partition(e2e::Exchange::is_watch);
         assert!(!watches.is_empty() && !lists.is_empty());
         for read in watches.iter().chain(&lists) {
-            let is_one_map = read.path.contains("fieldSelector=metadata.name%3Dkubetrust-trust-bundles");
+            let is_one_of_ours = ["kubetrust-trust-bundles", "kubetrust-ca"]
+                .iter()
+                .any(|name| read.path.contains(&format!("fieldSelector=metadata.name%3D{name}")));
             assert!(
-                is_one_map || read.path.contains("labelSelector=kubeca.effectivesecurity%2F"),
+                is_one_of_ours || read.path.contains("labelSelector=kubeca.effectivesecurity%2F"),
                 "{read:?}"
             );
         }

@@ -3,6 +3,8 @@
 //! A new CA silently breaks every client that trusts the old one. So the Secret is never replaced, and
 //! is created only where nothing shows that a CA was here before.
 
+mod roll;
+
 use std::sync::Arc;
 
 use anyhow::{Context, Result, anyhow};
@@ -15,21 +17,19 @@ use k8s_openapi::api::core::v1::Secret;
 use kube::api::ListParams;
 use kube::core::PartialObjectMeta;
 use kube::{Client, ResourceExt};
-use pki::{Certificate, Chain, KeyKind, PrivateKey, Role, Template, Usages};
+use pki::{Certificate, Chain, PrivateKey};
 use tracing::info;
 
-use super::{Authority, Ca, CaKey, Fields, Profile};
+pub(crate) use self::roll::{Files, Roll, promote};
+use super::{Ca, CaKey, Candidates, Fields, Lineup, Profile};
 
-pub(super) const LABEL: &str = "kubeca.svc";
+pub(crate) const LABEL: &str = "kubeca.svc";
 const ROOT_CERTIFICATE: &str = "root.crt";
-const ROOT_KEY: &str = "root.key";
+pub(crate) const ROOT_KEY: &str = "root.key";
 const INTERMEDIATE_CERTIFICATE: &str = "intermediate.crt";
 const INTERMEDIATE_KEY: &str = "intermediate.key";
-
-const ROOT_YEARS: i64 = 20;
-const INTERMEDIATE_YEARS: i64 = 5;
-/// Longer than any profile's, so that no leaf starts before its CA.
-const BACKDATE: SignedDuration = SignedDuration::from_hours(1);
+/// Starts the names of a successor's files. One without a root of its own is under the present one.
+const NEXT: &str = "next-";
 
 /// Why there is no CA to sign with.
 #[derive(Debug, thiserror::Error)]
@@ -54,22 +54,17 @@ pub(crate) enum Error {
     Api(#[from] ApiError),
 }
 
-/// The CA in the Secret, or `None` if there is no Secret.
-pub(crate) async fn load(client: &Client, key: &Key) -> Result<Option<Authority>, Error> {
-    Object::read(client, key).await?.map(|secret| open(&secret, key)).transpose()
-}
-
-/// The CA in the Secret, which is created first if that is safe or `new_ca` insists.
-pub(crate) async fn load_or_create(
+/// The Secret, which is created first if that is safe or `new_ca` insists.
+pub(crate) async fn read_or_create(
     client: &Client,
     key: &Key,
     new_ca: bool,
     leaves_traces: bool,
     now: Timestamp,
-) -> Result<Authority, Error> {
+) -> Result<Object<Secret>, Error> {
     loop {
-        if let Some(authority) = load(client, key).await? {
-            return Ok(authority);
+        if let Some(secret) = Object::read(client, key).await? {
+            return Ok(secret);
         }
         if !new_ca && !leaves_traces {
             return Err(Error::Untraceable(key.clone()));
@@ -81,9 +76,9 @@ pub(crate) async fn load_or_create(
             // Another replica was first, and its CA is the one.
             Err(error) if error.is_conflict() => {}
             created => {
-                let authority = open(&created?, key)?;
+                let secret = created?;
                 info!(secret = %key, "created a new CA; back this Secret up");
-                return Ok(authority);
+                return Ok(secret);
             }
         }
     }
@@ -104,49 +99,46 @@ async fn trace_of_earlier_ca(client: &Client) -> Result<Option<String>, ApiError
 }
 
 fn generate(now: Timestamp) -> Result<Edit, pki::Error> {
-    let (root_key, key) = (PrivateKey::generate(KeyKind::P256)?, PrivateKey::generate(KeyKind::P256)?);
-    // Subjects differ from cluster to cluster, so that several such roots can share a bundle.
-    let tag = pki::hex(&pki::sha256(now.to_string().as_bytes())[..4]);
-    let template = |tier: &str, years: i64, path_length: Option<u32>| Template {
-        common_name: Some(format!("kubetrust {tier} CA {tag}")),
-        usages: Usages::CA,
-        role: Role::Ca { path_length },
-        not_before: now - BACKDATE,
-        not_after: now + SignedDuration::from_hours(years * 365 * 24 + years * 6),
-        ..Template::default()
-    };
-    let root = template("root", ROOT_YEARS, None).self_sign(&root_key)?;
-    let chain = Chain::build(root.clone(), &[], &[])?;
-    let unsigned = template("issuing", INTERMEDIATE_YEARS, Some(0)).prepare(key.public(), &chain)?;
-    let signature = root_key.sign(&unsigned.digest())?;
-
     let mut edit = Edit::default();
-    edit.set_file(ROOT_CERTIFICATE, root.to_pem());
-    edit.set_file(ROOT_KEY, root_key.to_pem()?);
-    edit.set_file(INTERMEDIATE_CERTIFICATE, unsigned.finish(&signature)?.to_pem());
-    edit.set_file(INTERMEDIATE_KEY, key.to_pem()?);
+    roll::first(now)?.into_iter().for_each(|(name, pem)| edit.set_file(name, pem));
     Ok(edit)
 }
 
 /// Signing does not need the root's key, so it may have been moved to safer storage.
-fn open(secret: &Object<Secret>, key: &Key) -> Result<Authority, Error> {
-    let open = || -> Result<Authority> {
-        let file = |name: &str| secret::file(secret, name).with_context(|| format!("it has no {name}"));
-        let root = Certificate::from_pem(&file(ROOT_CERTIFICATE)?).context(ROOT_CERTIFICATE)?;
-        let signer =
-            Certificate::from_pem(&file(INTERMEDIATE_CERTIFICATE)?).context(INTERMEDIATE_CERTIFICATE)?;
-        let key = PrivateKey::from_pem(&file(INTERMEDIATE_KEY)?).context(INTERMEDIATE_KEY)?;
-        let chain = Chain::build(signer, &[], &[root]).context(INTERMEDIATE_CERTIFICATE)?;
-        let mut ca = Ca::new(LABEL, chain, CaKey::Local(key)).context(INTERMEDIATE_KEY)?;
-        profiles()?.into_iter().for_each(|profile| ca.serve(Arc::new(profile)));
-        Ok(Authority::from([(LABEL.to_owned(), Arc::new(ca))]))
+pub(crate) fn open(secret: &Object<Secret>, key: &Key) -> Result<Lineup, Error> {
+    let has_next = |name: &str| secret::file(secret, &format!("{NEXT}{name}")).is_some();
+    let open = || -> Result<Lineup> {
+        let root_prefix = if has_next(ROOT_CERTIFICATE) { NEXT } else { "" };
+        let current = open_tiers(secret, "", "")?;
+        let next =
+            has_next(INTERMEDIATE_CERTIFICATE).then(|| open_tiers(secret, root_prefix, NEXT)).transpose()?;
+        Ok(Lineup::from([(LABEL.to_owned(), Candidates { current, next })]))
     };
     open().map_err(|cause| Error::Damaged { secret: key.clone(), cause })
 }
 
+fn open_tiers(secret: &Object<Secret>, root_prefix: &str, prefix: &str) -> Result<Ca> {
+    let file = |name: &str| secret::file(secret, name).with_context(|| format!("it has no {name}"));
+    let root = format!("{root_prefix}{ROOT_CERTIFICATE}");
+    let root = Certificate::from_pem(&file(&root)?).context(root)?;
+    let [certificate, key] =
+        [INTERMEDIATE_CERTIFICATE, INTERMEDIATE_KEY].map(|name| format!("{prefix}{name}"));
+    let signer = Certificate::from_pem(&file(&certificate)?).context(certificate.clone())?;
+    let private = PrivateKey::from_pem(&file(&key)?).context(key.clone())?;
+    let chain = Chain::build(signer, &[], &[root]).context(certificate)?;
+    let mut ca = Ca::new(LABEL, chain, CaKey::Local(private)).context(key)?;
+    profiles()?.into_iter().for_each(|profile| ca.serve(Arc::new(profile)));
+    Ok(ca)
+}
+
+/// The value of the annotation that asks for a new root. Removing it asks for nothing.
+pub(crate) fn request(secret: &Object<Secret>) -> Option<&str> {
+    annotation(&secret.metadata, keys::ROTATE_REQUESTED).filter(|value| !value.is_empty())
+}
+
 pub(super) fn profiles() -> Result<Vec<Profile>> {
-    let dns = Fields { dns: true, ..Fields::default() };
-    let uri = Fields { uri: true, ..Fields::default() };
+    let dns = Fields { dns: true, subject_by_policy: true, ..Fields::default() };
+    let uri = Fields { uri: true, subject_by_policy: true, ..Fields::default() };
     let all = Fields { ip: true, uri: true, ..dns };
     let (server, client) = ("server auth", "client auth");
     let table: [(&str, i64, i64, &[&str], Fields); 7] = [
@@ -170,12 +162,15 @@ pub(super) fn profiles() -> Result<Vec<Profile>> {
 }
 
 #[cfg(test)]
-pub(crate) fn for_tests(now: Timestamp) -> Authority {
-    open(&crate::testing::object(generate(now).unwrap().to_json()), &Key::new("ns", "ca")).unwrap()
+pub(crate) fn for_tests(now: Timestamp) -> super::Authority {
+    let secret = crate::testing::object(generate(now).unwrap().to_json());
+    [(LABEL.to_owned(), Arc::new(open_tiers(&secret, "", "").unwrap()))].into()
 }
 
 #[cfg(test)]
 mod tests {
+    use pki::Role;
+
     use super::*;
     use crate::testing::at;
 

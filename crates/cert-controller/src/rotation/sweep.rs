@@ -1,0 +1,50 @@
+//! Tells when the work of a phase has been tried everywhere.
+
+use std::time::Duration;
+
+use tokio::time::Instant;
+
+/// Leaves room for several retries of a write that failed by chance.
+const PATIENCE: Duration = Duration::from_secs(30);
+
+/// Only a new low in the number of lagging objects counts as progress, so nobody can keep it going by
+/// undoing writes or by adding objects.
+pub(super) struct Sweep {
+    fewest: usize,
+    progressed: Instant,
+}
+
+impl Sweep {
+    pub(super) fn new(now: Instant) -> Self {
+        Self { fewest: usize::MAX, progressed: now }
+    }
+
+    pub(super) fn is_over(&mut self, lagging: usize, now: Instant) -> bool {
+        if lagging < self.fewest {
+            (self.fewest, self.progressed) = (lagging, now);
+        }
+        lagging == 0 || now.duration_since(self.progressed) >= PATIENCE
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn ends_when_nothing_lags_or_nothing_more_catches_up() {
+        let start = Instant::now();
+        for (case, looks, want) in [
+            ("all done", &[(0, 3), (1, 0)][..], Some(1)),
+            ("slow but moving", &[(0, 3), (29, 2), (58, 1), (87, 1)], None),
+            ("stuck", &[(0, 3), (10, 2), (39, 2), (40, 2)], Some(40)),
+            ("undone again and again", &[(0, 1), (10, 5), (20, 2), (30, 1)], Some(30)),
+        ] {
+            let mut sweep = Sweep::new(start);
+            let end = looks
+                .iter()
+                .find(|(second, lagging)| sweep.is_over(*lagging, start + Duration::from_secs(*second)));
+            assert_eq!(end.map(|(second, _)| *second), want, "{case}");
+        }
+    }
+}

@@ -1,0 +1,149 @@
+//! A ca-config is reloaded when its files change, and rolls to `next`.
+
+use std::fs;
+use std::path::PathBuf;
+
+use anyhow::{Result, ensure};
+use e2e::authority::Credential;
+use e2e::tls::verify_strict;
+use e2e::{ControlPlane, Controller, Fault, Proxy, Rule, eventually};
+use jiff::SignedDuration;
+use k8s_openapi::api::core::v1::Secret;
+use kube::Api;
+use serde_json::{Value, json};
+
+use super::witness::Witness;
+use super::{Calendar, SECRET, Scene};
+use crate::cert_controller::scene::patch;
+use crate::clusters::exclusive;
+
+/// The files of a new intermediate under `root`.
+fn files(plane: &ControlPlane, root: &Credential) -> Result<Value> {
+    let signer = root.intermediate("signer")?;
+    Ok(json!({
+        "cert": plane.write_file("signer.crt", signer.certificate_pem()?)?,
+        "key": plane.write_file("signer.key", signer.key_pem()?)?,
+        "root_bundle": plane.write_file("root.crt", root.certificate_pem()?)?,
+    }))
+}
+
+struct Config(PathBuf);
+
+impl Config {
+    fn new(plane: &ControlPlane, current: &Value) -> Result<Self> {
+        let config = Self(plane.write_file("ca-config.json", "")?);
+        config.set(current, &Value::Null).map(|()| config)
+    }
+
+    fn set(&self, current: &Value, next: &Value) -> Result<()> {
+        let mut issuer = current.clone();
+        (issuer["label"], issuer["next"]) = (json!("main"), next.clone());
+        let peer = json!({ "expiry": "24h", "usages": ["signing", "server auth", "client auth"] });
+        let draft = self.0.with_extension("new");
+        fs::write(
+            &draft,
+            json!({ "authority": { "issuers": [issuer] }, "profiles": { "peer": peer } }).to_string(),
+        )?;
+        Ok(fs::rename(draft, &self.0)?)
+    }
+}
+
+async fn logged(controller: &Controller, text: &str) -> Result<()> {
+    eventually(&format!("the log says {text}"), || async {
+        ensure!(controller.logs().contains(text), "{}", controller.logs());
+        Ok(())
+    })
+    .await
+}
+
+fn issuer() -> Value {
+    json!({ "caBundle": { "configMapName": "roots" } })
+}
+
+#[tokio::test]
+async fn a_bad_reload_keeps_the_old_ca_and_a_swap_is_a_hard_cut() -> Result<()> {
+    let (plane, _turn) = exclusive().await?;
+    let (proxy, root) = (Proxy::start(plane)?, Credential::root("old")?);
+    let (old, sibling) = (files(plane, &root)?, files(plane, &root)?);
+    let config = Config::new(plane, &old)?;
+    let controller = Controller::on(plane).through(&proxy).arg("-ca-cfg").arg(&config.0).start().await?;
+    let scene = Scene::on(plane, &proxy, issuer()).await?;
+    let first = scene.issue("web", json!({})).await?;
+    scene.issue("refused", json!({})).await?;
+    scene.edit("refused", json!({ "profile": "gold" })).await?;
+    scene.refusal("refused", "PolicyViolation").await?;
+
+    let path = |files: &Value, name: &str| PathBuf::from(files[name].as_str().unwrap());
+    fs::copy(path(&sibling, "key"), path(&old, "key"))?;
+    logged(&controller, "keeping the old CA").await?;
+    scene.renew("web", "now").await?;
+    assert_eq!(scene.revision("web", 2).await?["issuerKeyID"], first["issuerKeyID"]);
+
+    fs::copy(path(&sibling, "cert"), path(&old, "cert"))?;
+    assert_ne!(scene.revision("web", 3).await?["issuerKeyID"], first["issuerKeyID"]);
+
+    let new = Credential::root("new")?;
+    config.set(&files(plane, &new)?, &Value::Null)?;
+    scene.revision("web", 4).await?;
+    scene.at_rest().await?;
+    assert_eq!(scene.identity("web").await?.roots, new.certificate_pem()?);
+    verify_strict(&scene.identity("refused").await?).await?;
+    let ca = Api::<Secret>::namespaced(plane.client()?, Controller::NAMESPACE);
+    assert_eq!(ca.get_opt(SECRET).await?, None);
+    Ok(())
+}
+
+#[tokio::test]
+async fn an_issuer_rolls_to_next_past_a_secret_that_cannot_be_written() -> Result<()> {
+    let (plane, _turn) = exclusive().await?;
+    let proxy = Proxy::start(plane)?;
+    let (old, new) = (files(plane, &Credential::root("old")?)?, files(plane, &Credential::root("new")?)?);
+    let (config, (calendar, launch)) = (Config::new(plane, &old)?, Calendar::launch(plane, &proxy)?);
+    let launch = launch.arg("-ca-cfg").arg(&config.0);
+    let controller = launch.start().await?;
+    let scene = Scene::on(plane, &proxy, issuer()).await?;
+    let witness = Witness::call(&scene).await?;
+    for name in ["blocked", "web"] {
+        scene.issue(name, json!({})).await?;
+    }
+
+    let block = proxy.add(Rule::new("PATCH", scene.path("secrets/blocked"), Fault::Fail(403)));
+    config.set(&old, &new)?;
+    let publishing = scene.waiting_in("Publishing").await?;
+    assert_eq!(publishing["rotation"]["unwrittenTargets"], json!([format!("Secret {}/blocked", scene.name)]));
+    assert!(block.hits() < 12, "{} tries, without backoff", block.hits());
+    calendar.set_ahead(SignedDuration::from_hours(1))?;
+    assert_eq!(scene.revision("web", 2).await?["issuerKeyID"], publishing["rotation"]["nextIssuerKeyID"]);
+    block.remove();
+    scene.renew("blocked", "now").await?;
+    scene.waiting_in("Retiring").await?;
+
+    // The ledger is written back if it is lost, and one that is damaged is not written over.
+    let ca = Api::<Secret>::namespaced(plane.client()?, Controller::NAMESPACE);
+    let ledger = ca.get(SECRET).await?.data;
+    ca.delete(SECRET, &Default::default()).await?;
+    assert_eq!(eventually("it is back", || async { Ok(ca.get(SECRET).await?) }).await?.data, ledger);
+    controller.kill()?;
+    patch(&ca, SECRET, json!({ "stringData": { "rotation.json": "{" } })).await?;
+    let controller = launch.spawn().await?;
+    controller.wait_until_unready("rotation.json in the CA Secret").await?;
+    patch(&ca, SECRET, json!({ "data": ledger })).await?;
+    controller.wait_until_ready().await?;
+    assert_eq!(
+        scene.issue("late", json!({})).await?["issuerKeyID"],
+        publishing["rotation"]["nextIssuerKeyID"]
+    );
+    witness.testify(&scene, &["blocked"]).await?;
+
+    calendar.set_ahead(SignedDuration::from_hours(26))?;
+    scene.roots_number(&["web", "blocked", "late"], 1).await?;
+    config.set(&old, &Value::Null)?;
+    logged(&controller, "the root of their key has retired").await?;
+    config.set(&new, &Value::Null)?;
+    logged(&controller, "reloaded").await?;
+    assert_eq!(
+        scene.issue("last", json!({})).await?["issuerKeyID"],
+        publishing["rotation"]["nextIssuerKeyID"]
+    );
+    Ok(())
+}
