@@ -4,9 +4,9 @@ use std::fmt;
 use std::sync::{Arc, Mutex, Weak};
 use std::time::Duration;
 
-use api::kubeca::READY;
+use api::kubeca::{READY, RotationPhase};
 use common::metrics::gauge;
-use common::{conditions, lock};
+use common::{Key, conditions, lock};
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::Time;
 use prometheus_client::collector::Collector;
 use prometheus_client::encoding::DescriptorEncoder;
@@ -17,6 +17,7 @@ use prometheus_client::metrics::histogram::{Histogram, exponential_buckets};
 use prometheus_client::registry::Registry;
 
 use crate::cluster::Cluster;
+use crate::issuer::Issuer;
 
 type Labels<const N: usize> = [(&'static str, String); N];
 
@@ -129,8 +130,34 @@ impl Collector for Gauges {
             "kubeca_clusterissuer_ca_expiration_timestamp_seconds",
             "When the CA's chain ends",
             ends,
-        )
+        )?;
+        describe_rotations(&mut encoder, &issuers)
     }
+}
+
+fn describe_rotations(encoder: &mut DescriptorEncoder<'_>, issuers: &[(Key, Arc<Issuer>)]) -> fmt::Result {
+    const PHASES: [(RotationPhase, &str); 3] = [
+        (RotationPhase::Publishing, "Publishing"),
+        (RotationPhase::Reissuing, "Reissuing"),
+        (RotationPhase::Retiring, "Retiring"),
+    ];
+    let rotations = || issuers.iter().map(|(key, it)| (("issuer", key.name()), it.status.rotation.as_ref()));
+    let phases = rotations().flat_map(|(issuer, rotation)| {
+        let now = rotation.map(|it| it.phase);
+        PHASES.map(|(phase, name)| ([issuer, ("phase", name)], (now == Some(phase)).into()))
+    });
+    gauge(
+        encoder,
+        "kubetrust_clusterissuer_rotation_phase",
+        "1 for the phase that the CA's rotation is in",
+        phases,
+    )?;
+    let blocked = rotations().map(|(issuer, rotation)| {
+        let targets = rotation.and_then(|it| it.unwritten_targets.as_ref());
+        ([issuer], targets.is_some_and(|targets| !targets.is_empty()).into())
+    });
+    let help = "1 if a Secret or bundle could not be given the new root";
+    gauge(encoder, "kubetrust_clusterissuer_rotation_incomplete", help, blocked)
 }
 
 fn second(time: Option<&Time>) -> Option<i64> {

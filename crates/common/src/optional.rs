@@ -38,6 +38,11 @@ impl OptionalApi {
         Ok(found.ok().flatten().unwrap_or(Ok(None))?.and_then(|at| self.candidates.get(at)))
     }
 
+    /// Whether the kind has been found not to be served.
+    pub fn is_absent(&self) -> bool {
+        *self.found.borrow() == Some(Ok(None))
+    }
+
     /// Waits until the kind is found not to be served.
     pub async fn absent(&self) {
         let _ = self.found.subscribe().wait_for(|found| *found == Some(Ok(None))).await;

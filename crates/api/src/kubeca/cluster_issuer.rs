@@ -58,7 +58,8 @@ pub struct ClusterIssuerSpec {
     #[serde(skip_serializing_if = "Option::is_none")]
     pub policy: Option<Policy>,
 
-    /// Publishes the root certificate to each namespace that holds one of this issuer's Certificates.
+    /// Publishes the root certificate to each namespace that holds one of this issuer's Certificates, and
+    /// to those that it selects.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub ca_bundle: Option<CaBundle>,
 }
@@ -102,15 +103,36 @@ pub struct Policy {
     /// Whether certificates may hold IP addresses.
     #[serde(default, rename = "allowIPAddresses", skip_serializing_if = "std::ops::Not::not")]
     pub allow_ip_addresses: bool,
+
+    /// Narrows `allowIPAddresses` to these CIDRs, such as `10.0.0.0/8`. Absent allows all, `[]` none.
+    #[serde(rename = "allowedIPRanges", skip_serializing_if = "Option::is_none")]
+    #[schemars(length(max = 256), inner(length(max = 64)))]
+    pub allowed_ip_ranges: Option<Vec<String>>,
+
+    /// Each part of a Certificate's `subject`, written as `O=value`, `OU=value`, `C=value`, `ST=value` or
+    /// `L=value`, must match one of these. Servers read them as groups, so absent allows none.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub allowed_subjects: Option<Vec<String>>,
 }
 
 /// Where the root certificate is published.
-#[derive(JsonSchema, Clone, Debug, Default, PartialEq, Deserialize, Serialize)]
+#[derive(KubeSchema, Clone, Debug, Default, PartialEq, Deserialize, Serialize)]
 #[serde(rename_all = "camelCase")]
 pub struct CaBundle {
     /// The ConfigMap whose key `ca.crt` holds the root.
     #[schemars(length(max = 253), regex(pattern = DNS_SUBDOMAIN))]
     pub config_map_name: String,
+
+    /// Further namespaces that get the ConfigMap, with or without Certificates. `{}` selects all.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub namespace_selector: Option<LabelSelector>,
+
+    /// Further CA certificates for the ConfigMap, as PEM, such as another cluster's root. Secrets and pod
+    /// volumes do not get them.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    #[schemars(length(max = 262_144))]
+    #[x_kube(validation = Rule::new("!self.contains('PRIVATE KEY')").message("must hold no private key"))]
+    pub additional_roots: Option<String>,
 }
 
 // Unset fields serialise as null, so that the whole status is a merge patch that also clears them.
@@ -118,7 +140,7 @@ pub struct CaBundle {
 #[derive(KubeSchema, Clone, Debug, Default, PartialEq, Deserialize, Serialize)]
 #[serde(rename_all = "camelCase")]
 pub struct ClusterIssuerStatus {
-    /// `Ready` says whether the issuer can sign.
+    /// `Ready` says whether the issuer can sign. `CABundleValid` is there, and false, while `caBundle` is wrong.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     #[x_kube(merge_strategy = ListMerge::Map(vec!["type".into()]))]
     pub conditions: Vec<Condition>,

@@ -8,7 +8,9 @@ use k8s_openapi::apimachinery::pkg::apis::meta::v1::OwnerReference;
 use kube::ResourceExt;
 use serde_json::{Value, json};
 
-const FILE: &str = "ca.crt";
+use super::roots::{Imprint, Roots};
+
+pub(super) const FILE: &str = "ca.crt";
 
 /// What is cached of a ConfigMap.
 #[derive(Debug)]
@@ -18,7 +20,7 @@ pub(crate) struct Bundle {
     managed: bool,
     immutable: bool,
     issuer: Option<String>,
-    digest: Option<[u8; 32]>,
+    pub(super) file: Imprint,
 }
 
 /// What a wanted ConfigMap needs.
@@ -42,7 +44,7 @@ impl Bundle {
             managed: metadata::is_marked(map.labels(), keys::MANAGED),
             immutable: map.immutable == true,
             issuer: annotation(&map.metadata, keys::ISSUER).map(str::to_owned),
-            digest: map.data[FILE].as_str().map(|pem| pki::sha256(pem.as_bytes())),
+            file: Imprint::of(map.data[FILE].as_str().unwrap_or_default()),
             version: map.metadata.resource_version.unwrap_or_default(),
             owners: map.metadata.owner_references.unwrap_or_default(),
         }
@@ -56,10 +58,10 @@ impl Bundle {
 }
 
 impl Owner<'_> {
-    pub(super) fn plan(&self, stored: Option<&Bundle>, root_pem: &str) -> Step {
+    pub(super) fn plan(&self, stored: Option<&Bundle>, roots: &Roots) -> Step {
         let Some(stored) = stored else { return Step::Write };
         let controller = metadata::controller(&stored.owners);
-        let has_root = stored.digest == Some(pki::sha256(root_pem.as_bytes()));
+        let has_root = roots.are_in(&stored.file);
         match controller {
             Some(other) if stored.controlling_issuer() != Some(self.name) => Step::Conflict(format!(
                 "is controlled by {} {}; change spec.caBundle.configMapName",
@@ -107,7 +109,7 @@ mod tests {
 
     #[test]
     fn only_an_owned_or_labelled_config_map_is_written() {
-        let owner = Owner { name: "ca", uid: "1" };
+        let (owner, roots) = (Owner { name: "ca", uid: "1" }, Roots::new("root", Some(&[])));
         for (pointer, value, want) in [
             ("/metadata/name", json!("unchanged"), "Keep"),
             ("/immutable", json!(true), "Keep"),
@@ -128,9 +130,9 @@ mod tests {
             let mut map = owner.body("roots", None, Some("root"));
             map["immutable"] = json!(false);
             *map.pointer_mut(pointer).unwrap() = value;
-            let step = owner.plan(Some(&Bundle::summarise(serde_json::from_value(map).unwrap())), "root");
+            let step = owner.plan(Some(&Bundle::summarise(serde_json::from_value(map).unwrap())), &roots);
             assert!(format!("{step:?}").contains(want), "{pointer}: {step:?}");
         }
-        assert_eq!(owner.plan(None, "root"), Step::Write);
+        assert_eq!(owner.plan(None, &roots), Step::Write);
     }
 }

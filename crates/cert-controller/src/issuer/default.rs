@@ -2,7 +2,7 @@
 
 use std::path::Path;
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result, bail, ensure};
 use api::kubeca::ClusterIssuer;
 use common::document;
 use common::metadata::is_dns_subdomain;
@@ -12,6 +12,7 @@ use kube::{Client, Resource, ResourceExt};
 use serde_json::{Value, json};
 
 use super::policy::Policy;
+use super::reach::Reach;
 
 #[derive(Clone, Copy, PartialEq)]
 pub(crate) enum Mode {
@@ -44,6 +45,9 @@ impl DefaultIssuer {
             "metadata.name: must be a lower-case DNS name"
         );
         Policy::new(issuer.spec.policy.as_ref()).map_err(anyhow::Error::msg)?;
+        if let Some(problem) = Reach::new(issuer.spec.ca_bundle.as_ref()).problem {
+            bail!(problem);
+        }
         Ok(Self { issuer, spec: manifest["spec"].clone() })
     }
 

@@ -2,8 +2,12 @@
 
 mod bundle;
 pub(crate) mod default;
+mod news;
 pub(crate) mod policy;
+mod publish;
+mod reach;
 mod reconciler;
+mod roots;
 mod status;
 
 use std::sync::Arc;
@@ -14,6 +18,7 @@ use jiff::{SignedDuration, Timestamp};
 
 pub(crate) use self::bundle::Bundle;
 use self::policy::Policy;
+use self::reach::Reach;
 pub(crate) use self::reconciler::{CONTROLLER_NAME, Reconciler};
 use crate::ca::{Authority, Ca, Profile};
 use crate::resource::{self, Identity};
@@ -25,6 +30,7 @@ pub(crate) struct Issuer {
     /// Empty if it could not be read, which `policy` then says.
     pub(crate) spec: ClusterIssuerSpec,
     pub(crate) policy: Result<Policy, String>,
+    pub(crate) reach: Reach,
     pub(crate) status: ClusterIssuerStatus,
 }
 
@@ -64,9 +70,11 @@ impl Issuer {
     pub(crate) fn summarise(object: Object<ClusterIssuer>) -> Self {
         let spec = resource::spec::<ClusterIssuerSpec>(&object);
         let policy = spec.as_ref().map_err(String::clone).and_then(|spec| Policy::new(spec.policy.as_ref()));
+        let spec = spec.unwrap_or_default();
         Self {
             identity: Identity::of(&object),
-            spec: spec.unwrap_or_default(),
+            reach: Reach::new(spec.ca_bundle.as_ref()),
+            spec,
             policy,
             status: resource::status(&object),
         }

@@ -7,8 +7,12 @@ use common::workqueue::Next;
 use jiff::Timestamp;
 
 use super::{Issuer, Offer, Unready};
+use crate::ca::Ca;
 
 pub(super) const LOADED: &str = "Loaded";
+/// A condition that is there only while it is false.
+pub(super) const BUNDLE_VALID: &str = "CABundleValid";
+pub(super) const INVALID_BUNDLE: &str = "InvalidCABundle";
 
 /// The status, and the reason and message of its Ready condition.
 pub(super) struct Report {
@@ -19,7 +23,13 @@ pub(super) struct Report {
     pub(super) next: Next,
 }
 
-pub(super) fn report(issuer: &Issuer, offer: &Result<Offer<'_>, Unready>, now: Timestamp) -> Report {
+/// `ca` is the one that the issuer names. Its rotation shows even while the issuer is unready.
+pub(super) fn report(
+    issuer: &Issuer,
+    ca: Option<&Ca>,
+    offer: &Result<Offer<'_>, Unready>,
+    now: Timestamp,
+) -> Report {
     let mut report = match offer {
         Ok(offer) => ready(offer, now),
         Err(why) => Report {
@@ -29,10 +39,18 @@ pub(super) fn report(issuer: &Issuer, offer: &Result<Offer<'_>, Unready>, now: T
             next: Next::OnChange,
         },
     };
+    report.status.rotation = ca.and_then(|ca| ca.rotation.clone());
     report.status.conditions.clone_from(&issuer.status.conditions);
     let mut conditions =
         Writer { conditions: &mut report.status.conditions, generation: issuer.identity.generation, now };
     conditions.set(READY, offer.is_ok(), report.reason, &report.message);
+    match &issuer.reach.problem {
+        Some(why) => {
+            let message = format!("{why}. Until that is corrected, no bundle is deleted");
+            conditions.set(BUNDLE_VALID, false, INVALID_BUNDLE, &message);
+        }
+        None => conditions.conditions.retain(|condition| condition.type_ != BUNDLE_VALID),
+    }
     report
 }
 
@@ -51,7 +69,7 @@ fn ready(offer: &Offer<'_>, now: Timestamp) -> Report {
         root_certificate: Some(offer.ca.roots.clone()),
         ca_not_after: Some(api_time(chain.not_after())),
         profiles: Some(profiles.collect()),
-        rotation: offer.ca.rotation.clone(),
+        rotation: None,
     };
     let end = chain.not_after();
     let longest = offer.profiles().map(|profile| offer.longest_lifetime(profile)).max().unwrap_or_default();
@@ -98,7 +116,7 @@ mod tests {
             ),
         ] {
             let issuer = issuer(spec.clone());
-            let got = report(&issuer, &issuer.offer(&AUTHORITY, now), now);
+            let got = report(&issuer, None, &issuer.offer(&AUTHORITY, now), now);
             assert_eq!((got.reason, got.next), (reason, next), "{spec}");
             let is_ready = ["Loaded", "CAExpiring"].contains(&reason);
             assert_eq!(common::conditions::is_true(&got.status.conditions, READY), is_ready, "{spec}");

@@ -14,6 +14,8 @@ mod workload;
 
 use common::{ApiError, preflight::Right};
 
+use crate::ca::Authorities;
+
 /// Why a request stays pending.
 #[derive(Debug, thiserror::Error)]
 enum Delay {
@@ -28,6 +30,15 @@ enum Delay {
 /// The right to act for the signer `name`, which may be `<domain>/*`.
 fn right_as(name: &str, verbs: &'static [&'static str]) -> Right {
     Right::to_resource(api::certificates::GROUP, "signers", verbs).named(name)
+}
+
+/// Calls `act` whenever the CAs have changed, for ever.
+async fn on_each_change(authorities: &Authorities, act: impl Fn()) {
+    let mut authorities = authorities.clone();
+    while authorities.changed().await.is_ok() {
+        act();
+    }
+    std::future::pending().await
 }
 
 /// A refusal's message quotes what the requester wrote.

@@ -1,8 +1,11 @@
 //! The ConfigMaps that publish the root.
 
-use anyhow::Result;
-use e2e::{Fault, Rule, eventually};
-use kube::ResourceExt;
+use anyhow::{Result, ensure};
+use e2e::authority::Credential;
+use e2e::{Controller, Fault, Proxy, Rule, eventually, objects};
+use k8s_openapi::api::core::v1::{Namespace, Secret};
+use kube::{Api, ResourceExt};
+use openssl::x509::X509;
 use serde_json::{Value, json};
 
 use super::scene::{becomes, patch};
@@ -20,6 +23,28 @@ async fn bundle_becomes(scene: &Scene<'_>, name: &str, want: &Value) -> Result<(
 
 async fn root(scene: &Scene<'_>) -> Result<Value> {
     Ok(scene.issuer_judged().await?.data["status"]["rootCertificate"].take())
+}
+
+fn foreign_root() -> Result<String> {
+    Ok(String::from_utf8(Credential::root("another cluster")?.certificate_pem()?)?)
+}
+
+/// The certificates of several PEM texts, in order.
+fn sorted(texts: &[&str]) -> Result<Value> {
+    let all = X509::stack_from_pem(texts.concat().as_bytes())?;
+    let mut blocks = all.iter().map(|it| it.to_pem()).collect::<Result<Vec<_>, _>>()?;
+    blocks.sort();
+    Ok(json!(String::from_utf8(blocks.concat())?))
+}
+
+async fn label(scene: &Scene<'_>, value: Value) -> Result<()> {
+    let labels = json!({ "metadata": { "labels": { "trusts": value } } });
+    patch(&Api::<Namespace>::all(scene.client.clone()), &scene.name, labels).await.map(drop)
+}
+
+fn selecting(scene: &Scene<'_>, name: &str) -> Value {
+    let selector = json!({ "matchLabels": { "trusts": scene.name } });
+    json!({ "caBundle": { "configMapName": name, "namespaceSelector": selector } })
 }
 
 #[tokio::test]
@@ -109,4 +134,134 @@ async fn an_unready_issuer_keeps_its_bundles() -> Result<()> {
     scene.issuing("web", "Failed").await?;
     scene.at_rest().await?;
     bundle_becomes(&scene, "roots", &root).await
+}
+
+#[tokio::test]
+async fn a_selector_adds_namespaces_without_certificates_and_a_wrong_one_deletes_nothing() -> Result<()> {
+    let scene = Scene::new().await?;
+    scene.edit_issuer(selecting(&scene, "roots")).await?;
+    let root = root(&scene).await?;
+    assert_eq!(scene.config_maps.get_opt("roots").await?, None);
+    label(&scene, json!(scene.name)).await?;
+    bundle_becomes(&scene, "roots", &root).await?;
+
+    let expressions = |list| json!({ "caBundle": { "namespaceSelector": { "matchExpressions": list } } });
+    scene.edit_issuer(expressions(json!([{ "key": "a", "operator": "NotIn" }]))).await?;
+    let issuer = scene.issuer_judged().await?;
+    let problem = objects::condition(&issuer, "CABundleValid");
+    assert!(
+        problem["message"].as_str().unwrap().starts_with("spec.caBundle.namespaceSelector: "),
+        "{problem}"
+    );
+    scene.at_rest().await?;
+    assert_eq!(scene.writes("configmaps"), 1);
+
+    scene.edit_issuer(expressions(Value::Null)).await?;
+    assert!(objects::condition(&scene.issuer_judged().await?, "CABundleValid").is_null());
+    label(&scene, Value::Null).await?;
+    bundle_becomes(&scene, "roots", &Value::Null).await
+}
+
+#[tokio::test]
+async fn additional_roots_reach_only_the_bundle_and_a_bad_one_shrinks_nothing() -> Result<()> {
+    let (scene, theirs) = (Scene::with_issuer(named("roots")).await?, foreign_root()?);
+    let ours = root(&scene).await?.as_str().unwrap().to_owned();
+    let set =
+        async |text: String| scene.edit_issuer(json!({ "caBundle": { "additionalRoots": text } })).await;
+    set(format!("# theirs\n{theirs}{ours}{theirs}")).await?;
+    scene.issue("web", json!({})).await?;
+    let both = sorted(&[&ours, &theirs])?;
+    bundle_becomes(&scene, "roots", &both).await?;
+    assert_eq!((scene.identity("web").await?.roots, root(&scene).await?), (ours.clone().into(), json!(ours)));
+
+    let key = String::from_utf8(Credential::root("any")?.key_pem()?)?;
+    let error = set(theirs.clone() + &key).await.unwrap_err().to_string();
+    assert!(error.contains("must hold no private key"));
+
+    set(theirs[..200].to_owned()).await?;
+    scene.events(&scene.name, &["Normal Ready", "Warning InvalidCABundle"]).await?;
+    scene.issue("still-served", json!({})).await?;
+    assert_eq!(scene.writes("configmaps"), 1);
+    patch(&scene.config_maps, "roots", json!({ "data": { "ca.crt": theirs } })).await?;
+    bundle_becomes(&scene, "roots", &both).await?;
+
+    set(String::new()).await?;
+    bundle_becomes(&scene, "roots", &json!(ours)).await
+}
+
+#[tokio::test]
+async fn a_rotation_waits_for_bundles_and_reaches_those_of_broken_issuers() -> Result<()> {
+    let (plane, _turn) = crate::clusters::exclusive().await?;
+    let (proxy, theirs) = (Proxy::start(plane)?, foreign_root()?);
+    let launch = Controller::on(plane).through(&proxy);
+    let controller = launch.args(["-ca-overlap=5s", "-enable-leader-election=false"]).start().await?;
+    let start = async || {
+        let scene = Scene::on(plane, &proxy, json!({ "issuerLabel": "kubeca.svc" })).await?;
+        let mut spec = selecting(&scene, "roots");
+        spec["caBundle"]["additionalRoots"] = json!(theirs);
+        scene.edit_issuer(spec).await?;
+        label(&scene, json!(scene.name)).await?;
+        bundle_becomes(&scene, "roots", &sorted(&[root(&scene).await?.as_str().unwrap(), &theirs])?).await?;
+        anyhow::Ok(scene)
+    };
+    let (sound, unready, mistaken) = (start().await?, start().await?, start().await?);
+    unready.edit_issuer(json!({ "defaultProfile": "gold" })).await?;
+    mistaken.edit_issuer(json!({ "caBundle": { "additionalRoots": "junk" } })).await?;
+    tokio::try_join!(unready.issuer_judged(), mistaken.issuer_judged())?;
+    let rotation =
+        async |scene: &Scene<'_>| anyhow::Ok(scene.issuer_judged().await?.data["status"]["rotation"].take());
+    let gauge = async |phase| {
+        let labels = [("issuer", &*sound.name), ("phase", phase)];
+        controller.metric("kubetrust_clusterissuer_rotation_phase", &labels).await
+    };
+    assert_eq!(gauge("Publishing").await?, Some(0.0));
+
+    let outage = proxy.add(Rule::new("PATCH", sound.path("configmaps"), Fault::Fail(500)));
+    let secrets = Api::<Secret>::namespaced(sound.client.clone(), Controller::NAMESPACE);
+    patch(
+        &secrets,
+        "kubetrust-ca",
+        json!({ "metadata": { "annotations": { key("rotate-requested"): "1" } } }),
+    )
+    .await?;
+
+    let failure = eventually("the rotation gives up on the bundle", || async {
+        let rotation = rotation(&sound).await?;
+        ensure!(!rotation["unwrittenTargets"].is_null(), "it is {rotation}");
+        ensure!(
+            controller
+                .metric("kubetrust_clusterissuer_rotation_incomplete", &[("issuer", &sound.name)])
+                .await?
+                == Some(1.0)
+        );
+        Ok(rotation)
+    });
+    assert_eq!(failure.await?["unwrittenTargets"], json!([format!("ConfigMap {}/roots", sound.name)]));
+    let roots = root(&sound).await?;
+    let all = sorted(&[roots.as_str().unwrap(), &theirs])?;
+    assert_eq!(all.as_str().unwrap().matches("BEGIN").count(), 3);
+    for scene in [&unready, &mistaken] {
+        let map = scene.config_maps.get("roots").await?;
+        assert_eq!(json!(map.data)["ca.crt"], all);
+        becomes("the phase", json!("Retiring"), || async { Ok(rotation(scene).await?["phase"].take()) })
+            .await?;
+    }
+    outage.remove();
+    // The retries are far apart by now.
+    sound.edit_issuer(json!({ "profiles": ["peer"] })).await?;
+    bundle_becomes(&sound, "roots", &all).await?;
+    assert_eq!([gauge("Publishing").await?, gauge("Retiring").await?], [Some(0.0), Some(1.0)]);
+
+    let list =
+        ["get", "events", "--field-selector", &format!("involvedObject.name={}", sound.name), "-o", "yaml"];
+    eventually("the issuer's events tell of it", || async {
+        let events = plane.kubectl(&list).await?;
+        ensure!(
+            ["Publishing", "TargetsUnwritten", "Retiring"]
+                .iter()
+                .all(|it| events.contains(&format!("reason: Rotation{it}")))
+        );
+        Ok(())
+    })
+    .await
 }

@@ -1,6 +1,7 @@
 //! Refusals, and the changes that end them.
 
 use anyhow::Result;
+use e2e::objects;
 use k8s_openapi::api::core::v1::Namespace;
 use kube::Api;
 use serde_json::json;
@@ -115,5 +116,22 @@ async fn a_wrong_edit_names_its_field_and_leaves_the_secret() -> Result<()> {
         scene.revision("web", 1).await?;
     }
     assert_eq!(scene.writes("secrets"), 1);
+    Ok(())
+}
+
+#[tokio::test]
+async fn ip_ranges_narrow_the_addresses_and_a_wrong_one_is_named() -> Result<()> {
+    let ranges = |list: &[&str]| json!({ "policy": { "allowIPAddresses": true, "allowedIPRanges": list } });
+    let scene = Scene::with_issuer(ranges(&["10.1.0.0/16", "fd00::/64"])).await?;
+    scene.issue("inside", json!({ "ipAddresses": ["10.1.255.255", "FD00::7"] })).await?;
+    scene.create("outside", json!({ "ipAddresses": ["10.1.0.1", "10.2.0.0"] })).await?;
+    let message = scene.refusal("outside", "PolicyViolation").await?;
+    assert!(message.contains("\"10.2.0.0\"") && message.contains("allowedIPRanges"), "{message}");
+
+    scene.edit_issuer(ranges(&["10.0.0.0/8"])).await?;
+    scene.revision("outside", 1).await?;
+    scene.edit_issuer(ranges(&["10.0.0.0/8", "10.0.0.1"])).await?;
+    let issuer = objects::ready_reason(&scene.issuers, &scene.name, "InvalidPolicy").await?;
+    assert!(objects::condition(&issuer, "Ready")["message"].as_str().unwrap().contains("allowedIPRanges[1]"));
     Ok(())
 }

@@ -1,7 +1,7 @@
 //! CertificateSigningRequests of ordinary workloads.
 
 use anyhow::Result;
-use e2e::{Controller, node, tls};
+use e2e::{Controller, Fault, Proxy, Rule, node, tls};
 use serde_json::{Value, json};
 
 use super::requester::{Requester, csr, lifetime};
@@ -84,6 +84,46 @@ async fn a_workload_gets_its_own_names_and_no_others() -> Result<()> {
     let refusal = web.send("csr", csr(&signer, &[], &[&host])?).await?.refused("Denied").await?;
     assert!(refusal.contains("allowedDNSNames") && unlisted.is_pending().await?, "{refusal}");
     Ok(())
+}
+
+#[tokio::test]
+async fn the_issuer_limits_addresses_and_lifetimes_even_when_signing_is_retried() -> Result<()> {
+    let scene = Scene::new().await?;
+    let (proxy, web, signer) =
+        (Proxy::start(scene.plane)?, workload(&scene).await?, scene.signer_name("peer"));
+    let _signer = scene.controller()?.through(&proxy).args(["-csr-signers", &signer]).start().await?;
+    let policy = json!({ "maxDuration": "2h", "allowIPAddresses": true, "allowedIPRanges": ["10.1.0.0/24"] });
+    scene.set_issuer(json!({ "policy": policy })).await?;
+
+    let refusal = web.send("csr", csr(&signer, &[], &["127.0.0.1"])?).await?.refused("Denied").await?;
+    assert!(refusal.contains("allowedIPRanges"), "{refusal}");
+    for failures in [0, 1] {
+        let outage = proxy.add(Rule::new("PATCH", "/status", Fault::Fail(500)).times(failures));
+        let leaf = web.send("csr", csr(&signer, &[], &["10.1.0.7"])?).await?.leaf().await?;
+        assert_eq!((lifetime(&leaf), outage.hits()), (2 * 3600, failures));
+    }
+    Ok(())
+}
+
+#[tokio::test]
+async fn a_request_is_served_once_a_reload_brings_its_ca() -> Result<()> {
+    let mut scene = Scene::new().await?;
+    let signer = scene.signer_name("peer");
+    let label = std::mem::replace(&mut scene.domain, "other.test".to_owned());
+    let request = workload(&scene).await?.send("csr", csr(&signer, &[], &["localhost"])?).await?;
+    let flags = ["-enable-pod-signer=false", "-csr-signers", &signer];
+    let controller = scene.controller()?.args(flags).start().await?;
+    e2e::eventually("it has been looked at", || async {
+        let labels = [("controller", "certificatesigningrequest")];
+        anyhow::ensure!(controller.metric("kubetrust_reconcile_total", &labels).await?.is_some());
+        Ok(())
+    })
+    .await?;
+    assert!(request.is_pending().await?);
+
+    scene.domain = label;
+    scene.write_config()?;
+    request.leaf().await.map(drop)
 }
 
 #[tokio::test]

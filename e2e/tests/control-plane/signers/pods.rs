@@ -157,9 +157,12 @@ async fn rights_for_certificates_alone_are_enough_unless_the_signer_is_asked_for
     let controller = launch.start().await?;
     plane.apply_path(e2e::binaries::repository().join("examples/cert-controller")).await?;
     e2e::objects::ready(&e2e::objects::certificates(&plane.client()?, "shop"), "web").await?;
-    assert!(
-        controller.logs().contains("the pod signer is not running") && controller.readyz().await?.0 == 200
-    );
+    e2e::eventually("the log tells of the pod signer", || async {
+        anyhow::ensure!(controller.logs().contains("the pod signer is not running"), "{}", controller.logs());
+        Ok(())
+    })
+    .await?;
+    assert_eq!(controller.readyz().await?.0, 200);
 
     launch.arg("-enable-pod-signer").spawn().await?.wait_until_unready("get on pods").await
 }

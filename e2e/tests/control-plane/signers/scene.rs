@@ -1,5 +1,7 @@
 //! One test's namespace, CA and signer domain. Each test runs a controller of its own, beside the others'.
 
+use std::fs;
+use std::path::PathBuf;
 use std::sync::atomic::{AtomicUsize, Ordering};
 
 use anyhow::{Context, Result, ensure};
@@ -57,7 +59,10 @@ pub(super) struct Scene {
     pub(super) domain: String,
     pub(super) root: Credential,
     pub(super) ca: Credential,
+    /// The signer and root that the CA rotates to.
+    pub(super) next: Option<(Credential, Credential)>,
     pub(super) omits_extensions: bool,
+    config_file: PathBuf,
 }
 
 impl Scene {
@@ -75,7 +80,9 @@ impl Scene {
             domain,
             ca: root.intermediate("signer")?,
             root,
+            next: None,
             omits_extensions: false,
+            config_file: plane.write_file("ca-config.json", "")?,
         };
         scene.set_issuer(json!({})).await?;
         Ok(scene)
@@ -88,17 +95,22 @@ impl Scene {
         manifests::apply_object(&self.client, &issuer).await.map(drop)
     }
 
-    /// A controller on this scene's CA, with no signer chosen yet.
-    pub(super) fn controller(&self) -> Result<Launch<'static>> {
+    /// Writes the ca-config from the scene's fields. A controller that runs will reload it.
+    pub(super) fn write_config(&self) -> Result<()> {
+        let files = |ca: &Credential, root: &Credential| {
+            anyhow::Ok(json!({
+                "cert": self.plane.write_file("ca.crt", ca.certificate_pem()?)?,
+                "key": self.plane.write_file("ca.key", ca.key_pem()?)?,
+                "root_bundle": self.plane.write_file("root.crt", root.certificate_pem()?)?,
+            }))
+        };
+        let mut issuer = files(&self.ca, &self.root)?;
+        (issuer["label"], issuer["omit_disabled_extensions"]) =
+            (json!(self.domain), json!(self.omits_extensions));
+        issuer["next"] = json!(self.next.as_ref().map(|(ca, root)| files(ca, root)).transpose()?);
         let usages = ["signing", "key encipherment", "server auth", "client auth"];
         let config = json!({
-            "authority": { "issuers": [{
-                "label": self.domain,
-                "omit_disabled_extensions": self.omits_extensions,
-                "cert": self.plane.write_file("ca.crt", self.ca.certificate_pem()?)?,
-                "key": self.plane.write_file("ca.key", self.ca.key_pem()?)?,
-                "root_bundle": self.plane.write_file("root.crt", self.root.certificate_pem()?)?,
-            }] },
+            "authority": { "issuers": [issuer] },
             "profiles": {
                 "peer": { "expiry": "48h", "backdate": "30m", "usages": usages },
                 "picky": {
@@ -111,11 +123,16 @@ impl Scene {
                 "client": { "expiry": "48h", "usages": ["signing", "client auth"], "allowed_fields": { "uri": true } },
             },
         });
-        let config = self.plane.write_file("ca-config.json", config.to_string())?;
+        Ok(fs::rename(self.plane.write_file("ca-config.json", config.to_string())?, &self.config_file)?)
+    }
+
+    /// A controller on this scene's CA, with no signer chosen yet.
+    pub(super) fn controller(&self) -> Result<Launch<'static>> {
+        self.write_config()?;
         let flags = ["-enable-operator=false", "-enable-leader-election=false", "--namespace", &self.name];
         Ok(Controller::on(self.plane)
             .arg("-ca-cfg")
-            .arg(config)
+            .arg(&self.config_file)
             .args(flags)
             .args(["-pod-signer-domains", &self.domain]))
     }

@@ -9,6 +9,7 @@ use std::collections::BTreeMap;
 
 use api::{duration, kubeca};
 use common::Key;
+use ipnet::IpNet;
 use jiff::SignedDuration;
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::LabelSelector;
 use kube::core::{Selector, SelectorExt};
@@ -24,7 +25,9 @@ pub(crate) struct Policy {
     dns_names: Option<Rules>,
     uris: Option<Rules>,
     email_addresses: Option<Rules>,
+    subjects: Option<Rules>,
     denies_ips: bool,
+    ip_ranges: Option<Vec<IpNet>>,
 }
 
 /// Who is asking.
@@ -71,7 +74,9 @@ impl Policy {
             dns_names: rules("allowedDNSNames", &spec.allowed_dns_names)?,
             uris: rules("allowedURIs", &spec.allowed_uris)?,
             email_addresses: rules("allowedEmailAddresses", &spec.allowed_email_addresses)?,
+            subjects: rules("allowedSubjects", &spec.allowed_subjects)?,
             denies_ips: !spec.allow_ip_addresses,
+            ip_ranges: spec.allowed_ip_ranges.as_deref().map(ip_ranges).transpose()?,
         })
     }
 
@@ -87,6 +92,11 @@ impl Policy {
         names.as_slice().iter().try_for_each(|name| judge.check(name))
     }
 
+    /// Whether `allowedIPRanges` is absent or holds this address.
+    pub(crate) fn has_in_range(&self, ip: &std::net::IpAddr) -> bool {
+        self.ip_ranges.as_ref().is_none_or(|all| all.iter().any(|range| range.contains(ip)))
+    }
+
     /// Checks the namespace alone.
     pub(crate) fn admit<'a>(&'a self, who: &'a Requester<'a>) -> Result<Judge<'a>, Violation> {
         if !self.namespaces.matches(who.namespace_labels) {
@@ -95,9 +105,11 @@ impl Policy {
                 selector: self.namespaces.to_string(),
             });
         }
-        let [dns_names, uris, email_addresses] = [&self.dns_names, &self.uris, &self.email_addresses]
-            .map(|rules| rules.as_ref().map(|rules| rules.bind(who)));
-        Ok(Judge { who, dns_names, uris, email_addresses, denies_ips: self.denies_ips })
+        let [dns_names, uris, email_addresses, subjects] =
+            [&self.dns_names, &self.uris, &self.email_addresses, &self.subjects]
+                .map(|rules| rules.as_ref().map(|rules| rules.bind(who)));
+        let (denies_ips, ip_ranges) = (self.denies_ips, self.ip_ranges.as_deref());
+        Ok(Judge { who, dns_names, uris, email_addresses, subjects, denies_ips, ip_ranges })
     }
 }
 
@@ -107,7 +119,9 @@ pub(crate) struct Judge<'a> {
     dns_names: Option<Bound<'a>>,
     uris: Option<Bound<'a>>,
     email_addresses: Option<Bound<'a>>,
+    subjects: Option<Bound<'a>>,
     denies_ips: bool,
+    ip_ranges: Option<&'a [IpNet]>,
 }
 
 impl Judge<'_> {
@@ -119,6 +133,14 @@ impl Judge<'_> {
         apply(self.dns_names.as_ref(), "common name", name)
     }
 
+    /// Checks one part of a subject, such as `O=shop`. Servers read these as groups, so each needs a rule.
+    pub(crate) fn check_subject(&self, part: &str) -> Result<(), Violation> {
+        if self.subjects.as_ref().is_some_and(|rules| rules.allow(part)) {
+            return Ok(());
+        }
+        Err(Violation::Name { kind: "subject", name: part.to_owned(), field: "allowedSubjects" })
+    }
+
     pub(crate) fn check(&self, name: &Name) -> Result<(), Violation> {
         match name {
             Name::Dns(name) => apply(self.dns_names.as_ref(), "DNS name", name),
@@ -127,6 +149,9 @@ impl Judge<'_> {
             Name::Email(address) => apply(self.email_addresses.as_ref(), "email address", address),
             Name::Ip(ip) if self.denies_ips => {
                 Err(Violation::Name { kind: "IP address", name: ip.to_string(), field: "allowIPAddresses" })
+            }
+            Name::Ip(ip) if self.ip_ranges.is_some_and(|all| !all.iter().any(|it| it.contains(ip))) => {
+                Err(Violation::Name { kind: "IP address", name: ip.to_string(), field: "allowedIPRanges" })
             }
             Name::Ip(_) => Ok(()),
         }
@@ -149,7 +174,7 @@ impl Violation {
     }
 }
 
-fn selector(spec: &LabelSelector) -> Result<Selector, String> {
+pub(super) fn selector(spec: &LabelSelector) -> Result<Selector, String> {
     for expression in spec.match_expressions.iter().flatten() {
         // kube lets these through, and `NotIn` with no values would select every namespace.
         let has_values = expression.values.as_ref().is_some_and(|values| !values.is_empty());
@@ -168,6 +193,19 @@ fn selector(spec: &LabelSelector) -> Result<Selector, String> {
         }
     }
     Selector::try_from(spec.clone()).map_err(|error| error.to_string())
+}
+
+fn ip_ranges(list: &[String]) -> Result<Vec<IpNet>, String> {
+    let parse = |(at, text): (usize, &String)| {
+        let problem = match text.trim().parse() {
+            // Such addresses are judged as IPv4, so the range would match none.
+            Ok(IpNet::V6(range)) if range.network().to_ipv4_mapped().is_some() => "must be written as IPv4",
+            Ok(range) => return Ok(range),
+            Err(_) => "is not a CIDR such as 10.0.0.0/8 or fd00::/64",
+        };
+        Err(format!("spec.policy.allowedIPRanges[{at}]: {text:?} {problem}"))
+    };
+    list.iter().enumerate().map(parse).collect()
 }
 
 fn max_duration(text: &str) -> Result<SignedDuration, String> {

@@ -22,10 +22,18 @@ fn check(spec: &Value, common_name: Option<&str>, names: &[&str]) -> Option<Stri
 #[test]
 fn each_name_needs_one_matching_rule() {
     let dns = |rule: &str| json!({ "allowedDNSNames": ["^never$", rule] });
+    let ranges = |list: &[&str]| json!({ "allowIPAddresses": true, "allowedIPRanges": list });
     for (spec, name, allowed) in [
         (json!(null), "10.0.0.1", true),
         (json!({}), "10.0.0.1", false),
         (json!({ "allowIPAddresses": true }), "10.0.0.1", true),
+        (json!({ "allowedIPRanges": ["10.0.0.0/8"] }), "10.0.0.1", false),
+        (ranges(&[]), "10.0.0.1", false),
+        (ranges(&["fd00::/64", "10.1.0.0/16"]), "10.1.255.255", true),
+        (ranges(&["fd00::/64", "10.1.0.0/16"]), "10.2.0.0", false),
+        (ranges(&["fd00::/64", "10.1.0.0/16"]), "FD00:0::7", true),
+        (ranges(&["10.1.0.0/16"]), "::ffff:10.1.0.7", true),
+        (ranges(&["::/0"]), "::ffff:10.1.0.7", false),
         (json!({}), "anything.example", true),
         (json!({}), "ops@example.org", true),
         (json!({ "allowedDNSNames": [] }), "anything.example", false),
@@ -45,6 +53,30 @@ fn each_name_needs_one_matching_rule() {
         let violation = check(&spec, None, &[name]);
         assert_eq!(violation.is_none(), allowed, "{spec} {name}");
         assert!(violation.is_none_or(|text| text.starts_with("NameNotAllowed: ")));
+    }
+}
+
+#[test]
+fn a_subject_needs_a_rule_even_without_a_policy() {
+    let who = Requester {
+        object: &Key::new("shop", "web"),
+        account: None,
+        namespace_labels: &BTreeMap::new(),
+        cluster_domain: "cluster.local",
+        trust_domains: &[],
+    };
+    let own = json!({ "allowedSubjects": ["^C=DE$", "^O=${NAMESPACE}$"] });
+    for (spec, part, allowed) in [
+        (&json!(null), "O=shop", false),
+        (&json!({}), "O=shop", false),
+        (&json!({ "allowedSubjects": [] }), "O=shop", false),
+        (&own, "O=shop", true),
+        (&own, "OU=shop", false),
+        (&own, "O=shop\nO=system:masters", false),
+    ] {
+        let violation = policy(spec).unwrap().admit(&who).unwrap().check_subject(part).err();
+        assert_eq!(violation.is_none(), allowed, "{spec} {part}");
+        assert!(violation.is_none_or(|it| it.to_string().contains("policy.allowedSubjects")));
     }
 }
 
@@ -99,6 +131,13 @@ fn a_wrong_policy_names_its_field() {
         (json!({ "allowedDNSNames": ["ok", "*.example"] }), "allowedDNSNames[1] is not a valid RE2"),
         (json!({ "allowedURIs": ["${NAMESPCE}"] }), "${NAMESPCE} is not"),
         (json!({ "allowedEmailAddresses": vec!["a"; 257] }), "at most 256"),
+        (json!({ "allowedSubjects": ["("] }), "allowedSubjects[0] is not a valid RE2"),
+        (
+            json!({ "allowedIPRanges": ["::/0", "10.0.0.1"] }),
+            "allowedIPRanges[1]: \"10.0.0.1\" is not a CIDR",
+        ),
+        (json!({ "allowedIPRanges": ["10.0.0.0/33"] }), "is not a CIDR"),
+        (json!({ "allowedIPRanges": ["::ffff:10.0.0.0/104"] }), "must be written as IPv4"),
         (json!({ "maxDuration": "90d" }), "maxDuration: \"90d\" is not a duration"),
         (json!({ "maxDuration": "59s" }), "at least 1m"),
         (selector(json!({ "key": "a", "operator": "NotIn", "values": [] })), "NotIn needs values"),

@@ -2,13 +2,13 @@
 
 use api::podcert::Signer;
 use common::Key;
-use jiff::Timestamp;
+use jiff::{SignedDuration, Timestamp};
 use pki::{Name, Names, SigningRequest};
 
 use super::content;
 use crate::ca::Authority;
-use crate::issuer::Offer;
 use crate::issuer::policy::Requester;
+use crate::issuer::{Issuer, Offer};
 use crate::signer::surroundings::Surroundings;
 use crate::signer::workload::{Workload, spiffe_id};
 
@@ -26,7 +26,8 @@ pub(super) struct Observed<'a> {
 
 #[derive(Debug, PartialEq)]
 pub(super) enum Judgement {
-    Approve,
+    /// With the `maxDuration` of the issuer that allows it.
+    Approve(Option<SignedDuration>),
     Deny(String),
     Wait(String),
 }
@@ -43,11 +44,14 @@ pub(super) fn judge(seen: &Observed<'_>, now: Timestamp) -> Judgement {
     let (mut has_label, mut denial, mut wait) = (false, None, None);
     for (name, issuer) in seen.surroundings.issuers_on(seen.signer) {
         has_label = true;
-        if !issuer.spec.profiles.is_empty() && !issuer.spec.profiles.contains(profile) {
+        if !lists(issuer, profile) {
             continue;
         }
-        match issuer.offer(seen.authority, now).map(|offer| check(seen, &offer)) {
-            Ok(Ok(())) => return Judgement::Approve,
+        match issuer
+            .offer(seen.authority, now)
+            .map(|offer| check(seen, &offer).map(|()| offer.policy.max_duration))
+        {
+            Ok(Ok(limit)) => return Judgement::Approve(limit),
             Ok(Err(why)) => denial = denial.or_else(|| Some(format!("under ClusterIssuer {name}, {why}"))),
             Err(why) => wait = wait.or_else(|| Some(format!("ClusterIssuer {name} is not ready: {why}"))),
         }
@@ -58,6 +62,16 @@ pub(super) fn judge(seen: &Observed<'_>, now: Timestamp) -> Judgement {
         _ if has_label => Judgement::Deny(format!("no ClusterIssuer on CA {label} offers profile {profile}")),
         _ => Judgement::Wait(format!("no ClusterIssuer has the issuerLabel {label}")),
     }
+}
+
+/// The shortest `maxDuration` among the issuers that offer the signer's profile.
+pub(super) fn strictest_limit(signer: &Signer, surroundings: &Surroundings) -> Option<SignedDuration> {
+    let offering = surroundings.issuers_on(signer).filter(|(_, issuer)| lists(issuer, &signer.profile));
+    offering.filter_map(|(_, issuer)| issuer.policy.as_ref().ok()?.max_duration).min()
+}
+
+fn lists(issuer: &Issuer, profile: &String) -> bool {
+    issuer.spec.profiles.is_empty() || issuer.spec.profiles.contains(profile)
 }
 
 fn check(seen: &Observed<'_>, offer: &Offer<'_>) -> Result<(), String> {

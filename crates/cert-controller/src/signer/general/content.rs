@@ -12,10 +12,12 @@ pub(super) fn kept<'a>(request: &'a SigningRequest, profile: &Profile) -> (Optio
     (subject, names.cloned().collect())
 }
 
-/// The certificate, or why there can be none.
+/// The certificate, or why there can be none. Like the profile's expiry, an issuer's `limit` counts from the
+/// backdated start.
 pub(super) fn draft(
     request: &SigningRequest,
     seconds: Option<i64>,
+    limit: Option<SignedDuration>,
     (ca, profile): (&Ca, &Profile),
     now: Timestamp,
 ) -> Result<(Template, Copied), String> {
@@ -42,10 +44,14 @@ pub(super) fn draft(
 
     let not_before = profile.start(now);
     let asked = seconds.and_then(|seconds| now.checked_add(SignedDuration::from_secs(seconds)).ok());
-    let longest = not_before.checked_add(profile.expiry).ok();
+    let longest =
+        not_before.checked_add(limit.map_or(profile.expiry, |limit| limit.min(profile.expiry))).ok();
     let not_after = asked.into_iter().chain(longest).fold(ca.chain.not_after(), Timestamp::min);
     if not_after <= now {
-        return Err(format!("the expiry of profile {} is no longer than its backdating", profile.name));
+        return Err(format!(
+            "the expiry of profile {}, or the issuer's maxDuration, is no longer than the profile's backdating",
+            profile.name
+        ));
     }
     let (usages, links) = (profile.usages, ca.links.clone());
     let template =

@@ -14,8 +14,8 @@ use api::podcert::Signer;
 use common::events::Subject;
 use common::workqueue::Next;
 use common::{Any, Key, Object};
+use jiff::SignedDuration;
 use k8s_openapi::api::certificates::v1::CertificateSigningRequest;
-
 use pki::SigningRequest;
 use tracing::warn;
 
@@ -25,10 +25,12 @@ use self::flags::Mode;
 use super::backlog::Delays;
 use super::surroundings::Surroundings;
 use super::workload::Workload;
-use super::{Delay, brief, csr};
-use crate::ca::{Ca, Profile};
+use super::{Delay, brief, csr, on_each_change};
+use crate::ca::{Authority, Ca, Profile};
 use crate::cluster::Context;
 use crate::term::Term;
+
+const OUR_APPROVAL: &str = "KubeCAApproved";
 
 /// Signs until shutdown, if the flags say so.
 pub(crate) async fn run(term: &Term<'_>, flags: &Flags, agent: &str) {
@@ -41,29 +43,36 @@ pub(crate) async fn run(term: &Term<'_>, flags: &Flags, agent: &str) {
         );
     }
     let ((queue, worker), shutdown) = (term.queue("certificatesigningrequest"), &term.process.shutdown);
-    let (context, listed, agent) = (term.context.clone(), flags.clone(), agent.to_owned());
+    let (listed, agent) = (flags.clone(), agent.to_owned());
     let requests = csr::Requests::new(&term.context.client, queue.clone(), move |request| {
         csr::username(request) != agent
-            && resolve(&context.authority(), request).is_some_and(|(signer, ..)| listed.lists(&signer))
+            && Signer::parse(csr::signer_name(request)).is_some_and(|signer| listed.lists(&signer))
     });
     let signer = Arc::new(Reconciler {
         context: term.context.clone(),
         flags: flags.clone(),
         requests,
-        delays: Delays::new(queue),
+        delays: Delays::new(queue.clone()),
     });
     let work = async {
         shutdown.run_until_cancelled(term.process.insist(|| signer.requests.backlog.cache.synced())).await;
         worker.run(term.concurrency, shutdown, |key| signer.clone().reconcile(key)).await;
     };
-    tokio::select! { () = work => {}, () = signer.requests.follow() => {}, () = signer.delays.follow(&term.context.cluster) => {} }
+    // A reload can bring the CA or the profile that a request names.
+    let wake_pending = || {
+        let pending = signer.requests.backlog.cache.all().into_iter().filter(|(_, is_pending)| **is_pending);
+        pending.for_each(|(key, _)| queue.wake(key));
+    };
+    tokio::select! {
+        () = work => {}
+        () = Box::pin(signer.requests.follow()) => {}
+        () = signer.delays.follow(&term.context.cluster) => {}
+        () = on_each_change(&term.context.authorities, wake_pending) => {}
+    }
 }
 
 /// The request's signer, if one of our CAs serves it.
-fn resolve<'a>(
-    authority: &'a crate::ca::Authority,
-    request: &Object<Any>,
-) -> Option<(Signer, &'a Ca, &'a Profile)> {
+fn resolve<'a>(authority: &'a Authority, request: &Object<Any>) -> Option<(Signer, &'a Ca, &'a Profile)> {
     let signer = Signer::parse(csr::signer_name(request))?;
     let ca = authority.get(&signer.label)?;
     let profile = ca.profiles.get(&signer.profile)?;
@@ -104,27 +113,30 @@ impl Reconciler {
             Ok(content) => content,
             Err(error) => return self.refuse(&request, FAILED, error.to_string()).await,
         };
-        let mut doubt = None;
+        let (mut doubt, mut limit) = (None, None);
         if self.flags.approve != Mode::Off && !csr::has(&request, APPROVED) {
             match (self.judge(&signer, &request, &content).await?, self.flags.approve) {
-                (Judgement::Approve, Mode::Enforce) => {
+                (Judgement::Approve(max_duration), Mode::Enforce) => {
+                    limit = max_duration;
                     let message = "all its names are the requester's own".to_owned();
-                    let approval = Verdict::new(APPROVED, "KubeCAApproved", message.clone(), clock.now());
+                    let approval = Verdict::new(APPROVED, OUR_APPROVAL, message.clone(), clock.now());
                     request = self.requests.add(&request, approval).await?;
                     events.normal(subject(&request), APPROVED, message);
                 }
                 (Judgement::Deny(why), Mode::Enforce) => return self.refuse(&request, DENIED, why).await,
                 (Judgement::Wait(why), Mode::Enforce) => return Err(Delay::Waiting(why)),
-                (Judgement::Approve, _) => {}
+                (Judgement::Approve(_), _) => {}
                 (Judgement::Deny(why) | Judgement::Wait(why), _) => doubt = Some(why),
             }
+        } else if self.flags.approve == Mode::Enforce && is_approved_by_us(&request) {
+            limit = self.recover_limit(&signer, &request, &content).await?;
         }
 
         if ca.chain.not_after() <= clock.now() {
             return Err(Delay::Waiting(format!("CA {} has expired; renew it", ca.label)));
         }
         let seconds = request.spec["expirationSeconds"].as_i64();
-        let (template, copied) = match content::draft(&content, seconds, (ca, profile), clock.now()) {
+        let (template, copied) = match content::draft(&content, seconds, limit, (ca, profile), clock.now()) {
             Ok(draft) => draft,
             Err(why) => return self.refuse(&request, FAILED, why).await,
         };
@@ -177,6 +189,23 @@ impl Reconciler {
         Ok(approval::judge(&seen, clock.now()))
     }
 
+    /// The `maxDuration` of a request that an earlier pass approved and did not sign. If no issuer would
+    /// approve it now, the approval stands, under the strictest.
+    async fn recover_limit(
+        &self,
+        signer: &Signer,
+        request: &Object<Any>,
+        content: &SigningRequest,
+    ) -> Result<Option<SignedDuration>, Delay> {
+        match self.judge(signer, request, content).await? {
+            Judgement::Approve(limit) => Ok(limit),
+            Judgement::Wait(why) => Err(Delay::Waiting(why)),
+            Judgement::Deny(_) => {
+                Ok(approval::strictest_limit(signer, &Surroundings::cached(&self.context.cluster, "")))
+            }
+        }
+    }
+
     async fn refuse(&self, request: &Object<Any>, kind: &'static str, why: String) -> Result<(), Delay> {
         let Context { clock, events, metrics, .. } = &*self.context;
         let (reason, event) =
@@ -187,6 +216,11 @@ impl Reconciler {
         metrics.count_answer("general", "csr", reason);
         Ok(())
     }
+}
+
+fn is_approved_by_us(request: &Object<Any>) -> bool {
+    let mut conditions = request.status["conditions"].as_array().into_iter().flatten();
+    conditions.any(|condition| condition["type"] == APPROVED && condition["reason"] == OUR_APPROVAL)
 }
 
 fn subject(request: &Object<Any>) -> Subject {

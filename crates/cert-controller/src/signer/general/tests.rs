@@ -8,7 +8,7 @@ use serde_json::{Value, json};
 use super::approval::{self, Judgement, Observed};
 use super::content;
 use crate::signer::testing::{pod, surroundings, world};
-use crate::testing::{AUTHORITY, at};
+use crate::testing::{AUTHORITY, at, span};
 
 fn request(names: &[&str]) -> SigningRequest {
     let bare = PrivateKey::generate(KeyKind::P256).unwrap().request_der(None).unwrap();
@@ -35,6 +35,8 @@ fn judge(name: &str, changes: &Value) -> Judgement {
 fn an_account_has_the_names_of_its_live_pods() {
     let (nothing, named) = (json!({}), json!({ "pod": { "spec": { "hostname": "h", "subdomain": "s" } } }));
     let issuer = |spec: Value| json!({ "issuers": { "b": spec } });
+    let ranged =
+        |range| issuer(json!({ "policy": { "allowIPAddresses": true, "allowedIPRanges": [range] } }));
     for (name, changes, want) in [
         ("localhost", &nothing, "Approve"),
         ("fd00:0::7", &nothing, "Approve"),
@@ -49,6 +51,8 @@ fn an_account_has_the_names_of_its_live_pods() {
         ("web.shop.svc", &json!({ "services": { "web": { "selector": { "app": "db" } } } }), "Deny"),
         ("bank.example", &json!({ "services": { "web": { "externalName": "bank.example" } } }), "Deny"),
         ("10.0.0.1", &issuer(json!({ "policy": {} })), "Deny"),
+        ("10.0.0.1", &ranged("10.0.0.0/31"), "Approve"),
+        ("10.0.0.1", &ranged("10.0.0.2/31"), "Deny"),
         ("localhost", &issuer(json!({ "profiles": ["client"] })), "Deny"),
         ("localhost", &json!({ "issuers": { "a": { "policy": { "allowedDNSNames": [] } } } }), "Approve"),
         ("localhost", &issuer(json!({ "profiles": ["peer", "absent"] })), "Wait"),
@@ -66,7 +70,7 @@ fn an_account_has_the_names_of_its_live_pods() {
 fn the_profile_drops_kinds_and_the_request_only_shortens() {
     let (ca, now) = (&*AUTHORITY["kubeca.svc"], at("12:00:30"));
     let draft = |names: &[&str], seconds| {
-        content::draft(&request(names), seconds, (ca, &ca.profiles["client-24h"]), now)
+        content::draft(&request(names), seconds, None, (ca, &ca.profiles["client-24h"]), now)
     };
     let day = at("11:55:00") + SignedDuration::from_hours(24);
     for (seconds, end) in [(None, day), (Some(600), at("12:10:30")), (Some(i64::MAX), day)] {
@@ -80,9 +84,34 @@ fn the_profile_drops_kinds_and_the_request_only_shortens() {
 }
 
 #[test]
+fn the_issuer_that_approves_limits_the_lifetime() {
+    let issuers = json!({ "issuers": {
+        "a": { "policy": { "maxDuration": "1h", "allowedDNSNames": [] } },
+        "b": { "policy": { "maxDuration": "2h" } },
+        "c": { "policy": { "maxDuration": "10m" }, "profiles": ["client"] },
+    } });
+    assert_eq!(judge("localhost", &issuers), Judgement::Approve(Some(span("2h"))));
+    let signer = Signer::parse("kubeca.svc/peer").unwrap();
+    assert_eq!(approval::strictest_limit(&signer, &surroundings(&world(&issuers))), Some(span("1h")));
+
+    let ca = &*AUTHORITY["kubeca.svc"];
+    let end = |limit| {
+        let profile = (ca, &*ca.profiles["peer-24h"]);
+        let draft = content::draft(&request(&["a://b"]), None, Some(span(limit)), profile, at("12:00:00"));
+        draft.map(|(template, _)| template.not_after)
+    };
+    assert_eq!([end("2h"), end("48h")], [Ok(at("13:55:00")), Ok(at("11:55:00") + span("24h"))]);
+    assert!(end("5m").unwrap_err().contains("maxDuration"));
+}
+
+#[test]
 fn a_wildcard_never_covers_the_webhooks_signer() {
     let flags = crate::flags::Flags::parse_from(["p", "--csr-signers=kubeca.svc/*, a.b/c"]).csr_signer;
     let listed = ["kubeca.svc/peer", "a.b/c", "a.b/d", "kubeca.svc/webhook"]
         .map(|it| flags.lists(&Signer::parse(it).unwrap()));
     assert_eq!(listed, [true, true, false, false]);
+
+    let mut flags = flags;
+    flags.webhook_signer = Signer::parse("a.b/c");
+    assert!(!flags.lists(&Signer::parse("a.b/c").unwrap()));
 }

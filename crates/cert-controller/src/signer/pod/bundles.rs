@@ -14,12 +14,13 @@ use k8s_openapi::api::core::v1::ConfigMap;
 use serde_json::{Value, json};
 
 use super::Flags;
+use crate::ca::{Authorities, Ca};
 use crate::cluster::Context;
-use crate::signer::Delay;
+use crate::signer::{Delay, on_each_change};
 
 pub(super) struct Publisher {
-    /// The fields that each object must have. The one key with a namespace is the ConfigMap's.
-    wanted: Arc<BTreeMap<Key, Value>>,
+    authorities: Authorities,
+    domains: Vec<String>,
     queue: Queue,
     map_key: Key,
     map_api: Collection,
@@ -29,54 +30,83 @@ pub(super) struct Publisher {
 }
 
 impl Publisher {
+    /// One that rotations wait for.
     pub(super) fn new(context: &Context, flags: &Flags, namespace: &str, queue: Queue) -> Arc<Self> {
-        let map_key = Key::new(namespace, TRUST_BUNDLES);
-        let (mut wanted, mut files) = (BTreeMap::new(), BTreeMap::new());
-        let authority = context.authority();
-        for ca in flags.pod_signer_domains.iter().filter_map(|label| authority.get(label)) {
-            for signer in ca.profiles.keys().filter_map(|name| Signer::parse(&format!("{}/{name}", ca.label)))
-            {
-                let roots = &ca.roots;
-                let spec = ClusterTrustBundleSpec {
-                    signer_name: signer.to_string(),
-                    trust_bundle: roots.to_owned(),
-                };
-                wanted.insert(Key::global(&signer.bundle_name()), json!({ "spec": spec }));
-                files.insert(signer.bundle_key(), roots);
-            }
-        }
-        wanted.insert(map_key.clone(), json!({ "data": files }));
-        let wanted = Arc::new(wanted);
         let cache = |queue: Queue| Cache::new(move |key: &Key, _, _| queue.wake(key.clone()));
-        queue.wake(map_key.clone());
-        Arc::new(Self {
+        let publisher = Arc::new(Self {
+            authorities: context.authorities.clone(),
+            domains: flags.pod_signer_domains.clone(),
+            map_key: Key::new(namespace, TRUST_BUNDLES),
             map_api: Collection::of::<ConfigMap>(&context.client),
             map: cache(queue.clone()),
             bundle_api: OptionalApi::new(&context.client, GROUP, CLUSTER_TRUST_BUNDLE, &VERSIONS),
             bundles: cache(queue.clone()),
-            wanted,
             queue,
-            map_key,
-        })
+        });
+        let member = publisher.clone();
+        context.audience.join(move |ca| member.lagging(ca));
+        publisher
+    }
+
+    /// The fields that each object must have. The one key with a namespace is the ConfigMap's.
+    fn wanted<'a>(&self, cas: impl IntoIterator<Item = &'a Ca>) -> BTreeMap<Key, Value> {
+        let (mut wanted, mut files) = (BTreeMap::new(), BTreeMap::new());
+        for ca in cas.into_iter().filter(|ca| self.domains.contains(&ca.label)) {
+            for signer in ca.profiles.keys().filter_map(|name| Signer::parse(&format!("{}/{name}", ca.label)))
+            {
+                let spec = ClusterTrustBundleSpec {
+                    signer_name: signer.to_string(),
+                    trust_bundle: ca.roots.clone(),
+                };
+                wanted.insert(Key::global(&signer.bundle_name()), json!({ "spec": spec }));
+                files.insert(signer.bundle_key(), &ca.roots);
+            }
+        }
+        wanted.insert(self.map_key.clone(), json!({ "data": files }));
+        wanted
+    }
+
+    fn wanted_now(&self) -> BTreeMap<Key, Value> {
+        self.wanted(self.authorities.borrow().values().map(Arc::as_ref))
+    }
+
+    fn lagging(&self, ca: &Ca) -> Vec<String> {
+        if !self.domains.contains(&ca.label) {
+            return Vec::new();
+        }
+        let behind = |(key, wanted): (Key, Value)| {
+            let (cache, kind) = match key == self.map_key {
+                true => (&self.map, "ConfigMap"),
+                false if self.bundle_api.is_absent() => return None,
+                false => (&self.bundles, CLUSTER_TRUST_BUNDLE),
+            };
+            (!cache.get(&key).is_some_and(|stored| holds(&stored, &wanted))).then(|| format!("{kind} {key}"))
+        };
+        self.wanted([ca]).into_iter().filter_map(behind).collect()
     }
 
     /// Runs the watches, for ever.
     pub(super) async fn follow(&self) {
         let (one, all) = (Selection::only(&self.map_key), Selection::default());
-        let wake_all = || self.wanted.keys().for_each(|key| self.queue.wake(key.clone()));
+        let wake_all = || self.wanted_now().into_keys().for_each(|key| self.queue.wake(key));
+        wake_all();
         tokio::join!(
             self.map.follow_in(&self.map_api, &one, |it| self.summarise(it)),
             self.bundle_api.follow(&self.bundles, &all, |it| self.summarise(it), wake_all),
+            on_each_change(&self.authorities, wake_all),
         );
     }
 
+    /// A reload can add a profile, so all of a domain's bundles are kept.
     fn summarise(&self, object: Object<Any>) -> Value {
-        let is_ours = self.wanted.contains_key(&Key::of(&object.metadata));
+        let key = Key::of(&object.metadata);
+        let domain = key.name().split(':').next();
+        let is_ours = key == self.map_key || self.domains.iter().any(|it| Some(it.as_str()) == domain);
         if is_ours { json!({ "spec": object.spec, "data": object.data }) } else { Value::Null }
     }
 
     pub(super) async fn reconcile(self: Arc<Self>, key: Key) -> Result<Next, Delay> {
-        let Some(wanted) = self.wanted.get(&key) else { return Ok(Next::OnChange) };
+        let Some(wanted) = &self.wanted_now().remove(&key) else { return Ok(Next::OnChange) };
         let (cache, collection) = match key == self.map_key {
             true => (&self.map, Some(&self.map_api)),
             false => (&self.bundles, self.bundle_api.collection().await.map_err(Delay::Waiting)?),

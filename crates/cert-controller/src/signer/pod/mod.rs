@@ -95,13 +95,16 @@ impl Reason {
 /// Signs and publishes until shutdown, if the flags say so.
 pub(crate) async fn run(term: &Term<'_>, flags: &Flags) {
     let shutdown = &term.process.shutdown;
-    if !flags.is_on() || shutdown.run_until_cancelled(await_rights(term, flags)).await.is_none() {
+    if !flags.is_on() {
         return;
     }
     let ((request_queue, request_worker), (bundle_queue, bundle_worker)) =
         (term.queue("podcertificate"), term.queue("trustbundle"));
     let requests = Reconciler::new(term.context.clone(), flags.clone(), request_queue);
     let bundles = Publisher::new(term.context, flags, &term.process.namespace, bundle_queue);
+    if shutdown.run_until_cancelled(await_rights(term, flags)).await.is_none() {
+        return;
+    }
     let sign = async {
         shutdown.run_until_cancelled(term.process.insist(|| requests.synced())).await;
         let worker = request_worker.with_backoff(FIRST_BACKOFF, LONGEST_BACKOFF);
@@ -110,8 +113,8 @@ pub(crate) async fn run(term: &Term<'_>, flags: &Flags) {
     let publish = bundle_worker.run(1, shutdown, |key| bundles.clone().reconcile(key));
     tokio::select! {
         _ = async { tokio::join!(sign, publish) } => {}
-        () = requests.follow() => {}
-        () = bundles.follow() => {}
+        () = Box::pin(requests.follow()) => {}
+        () = Box::pin(bundles.follow()) => {}
     }
 }
 

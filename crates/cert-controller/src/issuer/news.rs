@@ -1,0 +1,109 @@
+//! The events that a change of a ClusterIssuer's status calls for.
+
+use api::kubeca::{ClusterIssuerStatus, READY, Rotation, RotationPhase};
+use common::conditions;
+
+use super::status::{BUNDLE_VALID, INVALID_BUNDLE, LOADED, Report};
+
+/// A reason and a message.
+#[derive(Debug, PartialEq)]
+pub(super) enum Item {
+    Normal(&'static str, String),
+    Warning(&'static str, String),
+}
+
+pub(super) fn between(before: &ClusterIssuerStatus, report: &Report) -> Vec<Item> {
+    let (after, mut items) = (&report.status, Vec::new());
+    match conditions::find(&before.conditions, READY) {
+        Some(ready) if ready.reason == report.reason => {}
+        _ if report.reason == LOADED => items.push(Item::Normal(READY, report.message.clone())),
+        _ => items.push(Item::Warning(report.reason, report.message.clone())),
+    }
+    let [said, problem] = [before, after]
+        .map(|status| conditions::find(&status.conditions, BUNDLE_VALID).map(|it| &it.message));
+    if problem != said {
+        items.extend(problem.map(|message| Item::Warning(INVALID_BUNDLE, message.clone())));
+    }
+
+    match (&before.rotation, &after.rotation) {
+        (Some(old), Some(new))
+            if (old.phase, &old.next_issuer_key_id) == (new.phase, &new.next_issuer_key_id) => {}
+        (_, Some(new)) => items.push(start_of_phase(new)),
+        // Without its CA, an issuer knows nothing of the rotation.
+        (Some(_), None) if after.root_certificate.is_some() => {
+            items.push(Item::Normal("RotationFinished", "the CA's rotation is over".to_owned()));
+        }
+        (_, None) => {}
+    }
+    let [said, unwritten] = [before, after].map(unwritten_targets);
+    if unwritten.iter().any(|target| !said.contains(target)) {
+        let message = format!(
+            "the rotation goes on without these, whose readers will refuse new certificates until they have the new root: {}",
+            unwritten.join(", ")
+        );
+        items.push(Item::Warning("RotationTargetsUnwritten", message));
+    }
+    items
+}
+
+fn start_of_phase(rotation: &Rotation) -> Item {
+    let (reason, words) = match rotation.phase {
+        RotationPhase::Publishing => {
+            ("RotationPublishing", "the new root is going to every bundle, while the old key signs")
+        }
+        RotationPhase::Reissuing => {
+            ("RotationReissuing", "the new key signs, and is replacing every certificate")
+        }
+        RotationPhase::Retiring => {
+            ("RotationRetiring", "the old root stays until all that it could have signed has ended")
+        }
+    };
+    let end = rotation.next_step_time.as_ref().map(|time| format!("; the next step is at {}", time.0));
+    Item::Normal(reason, format!("{words}{}", end.unwrap_or_default()))
+}
+
+fn unwritten_targets(status: &ClusterIssuerStatus) -> &[String] {
+    status.rotation.as_ref().and_then(|it| it.unwritten_targets.as_deref()).unwrap_or_default()
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::{Value, json};
+
+    use super::*;
+    use crate::ca::Ca;
+    use crate::issuer::status::report;
+    use crate::testing::{AUTHORITY, at, issuer};
+
+    #[test]
+    fn each_change_is_told_once() {
+        let phase = |name: &str, unwritten: &[&str]| json!({ "phase": name, "unwrittenTargets": unwritten });
+        let roots = |text: &str| json!({ "caBundle": { "configMapName": "a", "additionalRoots": text } });
+        let (plain, unready) = (json!({}), json!({ "defaultProfile": "absent" }));
+        let mut status = ClusterIssuerStatus::default();
+        for (spec, rotation, want) in [
+            (&plain, Value::Null, "Ready"),
+            (&roots("junk"), Value::Null, "!InvalidCABundle"),
+            (&roots("junk"), phase("Publishing", &[]), "RotationPublishing"),
+            (&roots(""), phase("Publishing", &["a", "b"]), "!RotationTargetsUnwritten"),
+            (&unready, phase("Publishing", &["b"]), "!ProfileNotFound"),
+            (&plain, phase("Reissuing", &["b"]), "Ready RotationReissuing"),
+            (&plain, phase("Retiring", &[]), "RotationRetiring"),
+            (&plain, Value::Null, "RotationFinished"),
+            (&plain, Value::Null, ""),
+        ] {
+            let (mut issuer, now) = (issuer(spec.clone()), at("12:00:00"));
+            issuer.status = status;
+            let mut ca = Ca::clone(&AUTHORITY["kubeca.svc"]);
+            ca.rotation = serde_json::from_value(rotation).unwrap();
+            let report = report(&issuer, Some(&ca), &issuer.offer(&AUTHORITY, now), now);
+            let reasons = between(&issuer.status, &report).into_iter().map(|item| match item {
+                Item::Normal(reason, _) => reason.to_owned(),
+                Item::Warning(reason, _) => format!("!{reason}"),
+            });
+            assert_eq!(reasons.collect::<Vec<_>>().join(" "), want);
+            assert_eq!(report.status.conditions.len(), 1 + usize::from(*spec == roots("junk")));
+            status = report.status;
+        }
+    }
+}

@@ -1,0 +1,142 @@
+//! What a bundle ConfigMap's `ca.crt` holds, and what it should.
+
+use std::collections::BTreeSet;
+
+use pki::{Certificate, Role};
+
+const BLOCK_START: &str = "-----BEGIN ";
+const CERTIFICATE_END: &str = "-----END CERTIFICATE-----\n";
+/// More than `additionalRoots` has room for. Tenants can write the file, and so choose its size.
+const MAX_CERTIFICATES: usize = 1024;
+
+/// Enough of a file to compare it with another, whole or by certificate.
+#[derive(Debug)]
+pub(super) struct Imprint {
+    whole: [u8; 32],
+    certificates: Box<[[u8; 8]]>,
+}
+
+impl Imprint {
+    pub(super) fn of(pem: &str) -> Self {
+        let short = |block: &str| pki::sha256(block.as_bytes()).first_chunk().copied().unwrap_or_default();
+        let certificates = blocks(pem).take(MAX_CERTIFICATES).map(short).collect();
+        Self { whole: pki::sha256(pem.as_bytes()), certificates }
+    }
+
+    pub(super) fn includes(&self, other: &Self) -> bool {
+        other.certificates.iter().all(|certificate| self.certificates.contains(certificate))
+    }
+}
+
+/// The roots that an issuer publishes.
+pub(super) struct Roots {
+    pem: String,
+    imprint: Imprint,
+    /// False if the additional roots are unknown. Nothing may then be taken out of a bundle.
+    pub(super) is_complete: bool,
+}
+
+impl Roots {
+    /// `additional` has one certificate in each item, and is `None` if it is unknown.
+    pub(super) fn new(own: &str, additional: Option<&[String]>) -> Self {
+        let pem = match additional {
+            None | Some([]) => own.to_owned(),
+            Some(more) => sorted(blocks(own).chain(more.iter().map(String::as_str))),
+        };
+        Self { imprint: Imprint::of(&pem), pem, is_complete: additional.is_some() }
+    }
+
+    pub(super) fn are_in(&self, file: &Imprint) -> bool {
+        if self.is_complete { file.whole == self.imprint.whole } else { file.includes(&self.imprint) }
+    }
+
+    /// What takes the place of the file `held`.
+    pub(super) fn replacing(&self, held: &str) -> String {
+        if self.is_complete {
+            return self.pem.clone();
+        }
+        let readable = blocks(held).filter_map(|block| Certificate::from_pem(block.as_bytes()).ok());
+        let kept: Vec<String> = readable.map(|certificate| certificate.to_pem()).collect();
+        sorted(blocks(&self.pem).chain(kept.iter().map(String::as_str)))
+    }
+}
+
+/// Each certificate of `additionalRoots`, encoded anew so that nothing around them is published.
+pub(super) fn additional(text: &str) -> Result<Vec<String>, String> {
+    if text.trim().is_empty() {
+        return Ok(Vec::new());
+    }
+    let all = Certificate::all_from_pem(text.as_bytes()).map_err(|error| error.to_string())?;
+    if all.len() != text.matches(BLOCK_START).count() {
+        return Err("it may hold only CERTIFICATE blocks".to_owned());
+    }
+    match all.iter().position(|certificate| certificate.role() == Role::Leaf) {
+        Some(at) => Err(format!("certificate {} is not a CA: its basic constraints lack CA:TRUE", at + 1)),
+        None => Ok(all.iter().map(Certificate::to_pem).collect()),
+    }
+}
+
+fn blocks(pem: &str) -> impl Iterator<Item = &str> {
+    pem.split_inclusive(CERTIFICATE_END)
+}
+
+fn sorted<'a>(blocks: impl Iterator<Item = &'a str>) -> String {
+    blocks.collect::<BTreeSet<_>>().into_iter().collect()
+}
+
+#[cfg(test)]
+mod tests {
+    use pki::{KeyKind, PrivateKey, Template, Usages};
+
+    use super::*;
+
+    fn certificate(role: Role) -> String {
+        let template =
+            Template { common_name: Some("root".into()), usages: Usages::CA, role, ..Template::default() };
+        template.self_sign(&PrivateKey::generate(KeyKind::P256).unwrap()).unwrap().to_pem()
+    }
+
+    fn three_in_order() -> [String; 3] {
+        let mut roots = [(); 3].map(|()| certificate(Role::Ca { path_length: None }));
+        roots.sort();
+        roots
+    }
+
+    #[test]
+    fn additional_roots_are_merged_in_order_without_repeats_or_text() {
+        let [a, b, c] = three_in_order();
+        let more = additional(&format!("# theirs\n{c}{}{b}{c}", a.replace('\n', "\r\n"))).unwrap();
+        let (roots, all) = (Roots::new(&b, Some(&more)), format!("{a}{b}{c}"));
+        assert_eq!(roots.replacing("anything"), all);
+        assert!(roots.are_in(&Imprint::of(&all)) && !roots.are_in(&Imprint::of(&(all + &a))));
+
+        let own = c + &a;
+        assert_eq!(Roots::new(&own, Some(&additional(" \n").unwrap())).replacing(""), own);
+    }
+
+    #[test]
+    fn without_the_additional_roots_a_bundle_only_grows() {
+        let [a, b, c] = three_in_order();
+        let roots = Roots::new(&format!("{b}{a}"), None);
+        let held = format!("{a}{c}{}", &b[..99]);
+        assert!(!roots.are_in(&Imprint::of(&held)));
+        assert_eq!(roots.replacing(&held), format!("{a}{b}{c}"));
+        assert!(roots.are_in(&Imprint::of(&roots.replacing(&held))));
+    }
+
+    #[test]
+    fn anything_but_ca_certificates_is_refused_and_never_quoted() {
+        let [root, ..] = three_in_order();
+        let key = PrivateKey::generate(KeyKind::P256).unwrap().to_pem().unwrap().to_string();
+        for (text, cause) in [
+            (format!("{root}{key}"), "only CERTIFICATE blocks"),
+            (key.clone(), "certificate"),
+            ("hello".to_owned(), "certificate"),
+            (format!("{root}{}", &root[..99]), "PEM"),
+            (root.clone() + &certificate(Role::Leaf), "certificate 2 is not a CA"),
+        ] {
+            let why = additional(&text).unwrap_err();
+            assert!(why.contains(cause) && !why.contains(key.lines().nth(1).unwrap()), "{why}");
+        }
+    }
+}
