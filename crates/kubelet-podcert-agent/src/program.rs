@@ -65,10 +65,11 @@ async fn serve(
     let (queue, source_worker) = workqueue::of("podcertificate", clock.clone(), queue_metrics);
     let (changes, pods) = (Changes::new(volume_queue), NodePods::new(client, node));
     let requests = Requests::new(client, node, flags.api);
+    let roots = Roots::new(&flags.trust_bundle_namespace);
     let issuing = (flags.api != Api::None).then(|| {
         let (metrics, clock) = (Metrics::register(&mut lock(registry)), clock.clone());
         let (requests, pods, changes) = (requests.clone(), pods.clone(), changes.clone());
-        let parts = Parts { requests, pods, events, metrics, clock, changes, queue };
+        let parts = Parts { requests, pods, roots: roots.clone(), events, metrics, clock, changes, queue };
         IssuingManager::new(parts, flags.pod_signer_domains.clone())
     });
     let manager: Arc<dyn Manager> = match &issuing {
@@ -81,7 +82,7 @@ async fn serve(
         domains: flags.pod_signer_domains.clone(),
         manager,
         pods,
-        roots: Roots::new(&flags.trust_bundle_namespace),
+        roots,
         changes,
         clock: clock.clone(),
         knows_pods: false.into(),
@@ -130,6 +131,7 @@ impl Online<'_> {
             let mut updates = roots.subscribe();
             loop {
                 volumes.wake_all();
+                manager.wake_all();
                 let _ = updates.changed().await;
             }
         };

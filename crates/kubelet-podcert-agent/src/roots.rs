@@ -12,12 +12,30 @@ use serde_json::Value;
 use tokio::sync::watch;
 use tracing::warn;
 
+const CERTIFICATE_START: &str = "-----BEGIN CERTIFICATE-----";
+/// A signer has one CA, or two during a rotation. Only where a root signs directly is each chain's top new.
+const VERDICTS_HELD: usize = 8;
+
 pub(crate) struct Roots {
     key: Key,
     /// The last good set of each signer, which outlasts its source.
-    sets: Mutex<HashMap<String, Arc<[u8]>>>,
+    sets: Mutex<HashMap<String, Set>>,
     cache: Cache<()>,
     updates: watch::Sender<()>,
+}
+
+struct Set {
+    pem: Arc<[u8]>,
+    /// Whether it verifies the last certificate of a chain, by that one's digest.
+    verdicts: HashMap<[u8; 32], bool>,
+}
+
+impl Set {
+    fn verifies(&self, top: &str) -> bool {
+        let roots = Certificate::all_from_pem(&self.pem).unwrap_or_default();
+        Certificate::from_pem(top.as_bytes())
+            .is_ok_and(|top| roots.iter().any(|root| *root == top || root.is_parent_of(&top)))
+    }
 }
 
 impl Roots {
@@ -28,12 +46,27 @@ impl Roots {
 
     /// As PEM, or what is awaited.
     pub(crate) fn get(&self, signer: &Signer) -> Result<Arc<[u8]>, String> {
-        lock(&self.sets).get(&signer.bundle_key()).cloned().ok_or_else(|| {
+        lock(&self.sets).get(&signer.bundle_key()).map(|set| set.pem.clone()).ok_or_else(|| {
             format!(
                 "the roots of {signer}, which ConfigMap {} lacks (see --trust-bundle-namespace)",
                 self.key
             )
         })
+    }
+
+    /// Whether `chain` is known to end at none of the signer's roots. Its root has then been withdrawn, or has
+    /// not arrived yet.
+    pub(crate) fn exclude(&self, signer: &Signer, chain: &[u8]) -> bool {
+        let top = str::from_utf8(chain).ok().and_then(|pem| pem.get(pem.rfind(CERTIFICATE_START)?..));
+        let mut sets = lock(&self.sets);
+        let Some((top, set)) = top.zip(sets.get_mut(&signer.bundle_key())) else { return false };
+        let digest = pki::sha256(top.as_bytes());
+        let verifies = set.verdicts.get(&digest).copied().unwrap_or_else(|| set.verifies(top));
+        if set.verdicts.len() >= VERDICTS_HELD {
+            set.verdicts.clear();
+        }
+        set.verdicts.insert(digest, verifies);
+        !verifies
     }
 
     pub(crate) fn subscribe(&self) -> watch::Receiver<()> {
@@ -56,7 +89,10 @@ impl Roots {
     fn take(&self, data: &Value) {
         for (name, text) in data.as_object().into_iter().flatten() {
             match tidy(text.as_str().unwrap_or_default()) {
-                Ok(roots) => drop(lock(&self.sets).insert(name.clone(), roots.into_bytes().into())),
+                Ok(roots) => {
+                    let set = Set { pem: roots.into_bytes().into(), verdicts: HashMap::new() };
+                    lock(&self.sets).insert(name.clone(), set);
+                }
                 Err(error) => warn!("ignoring {name} in ConfigMap {}: {error}", self.key),
             }
         }
@@ -78,7 +114,23 @@ mod tests {
     use serde_json::json;
 
     use super::*;
-    use crate::testing::{at, certificate_for, key};
+    use crate::testing::{at, certificate_for, key, leaf_and_root};
+
+    #[test]
+    fn a_chain_is_excluded_only_by_roots_that_did_not_sign_it() {
+        // Both roots have the same subject.
+        let [(leaf, root), (_, other)] =
+            [(); 2].map(|()| leaf_and_root(&key(), at("00:00:00"), at("23:00:00")));
+        let (roots, signer) = (Roots::new("ca"), Signer::parse("a.b/c").unwrap());
+        assert!(!roots.exclude(&signer, leaf.as_bytes()), "nothing is known yet");
+        for (set, want) in [(root.clone(), false), (other.clone() + &root, false), (other, true)] {
+            roots.take(&json!({ "a.b_c": set }));
+            for chain in [leaf.clone(), leaf.clone(), leaf.clone() + &root] {
+                assert_eq!(roots.exclude(&signer, chain.as_bytes()), want);
+            }
+            assert!(!roots.exclude(&signer, b""), "a volume may have no file for its chain");
+        }
+    }
 
     #[test]
     fn roots_are_tidied_and_the_last_good_set_stays() {

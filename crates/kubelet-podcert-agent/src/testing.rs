@@ -22,6 +22,15 @@ pub(crate) fn key() -> PrivateKey {
 
 /// As PEM, from a CA of its own.
 pub(crate) fn certificate_for(subject: &PrivateKey, not_before: Timestamp, not_after: Timestamp) -> String {
+    leaf_and_root(subject, not_before, not_after).0
+}
+
+/// The same, and that CA's root.
+pub(crate) fn leaf_and_root(
+    subject: &PrivateKey,
+    not_before: Timestamp,
+    not_after: Timestamp,
+) -> (String, String) {
     let (ca_key, role) = (key(), Role::Ca { path_length: None });
     let root = Template { common_name: Some("root".into()), usages: Usages::CA, role, ..Template::default() };
     let chain = Chain::build(root.self_sign(&ca_key).unwrap(), &[], &[]).unwrap();
@@ -29,5 +38,5 @@ pub(crate) fn certificate_for(subject: &PrivateKey, not_before: Timestamp, not_a
     let leaf = Template { names, not_before, not_after, ..Template::default() };
     let unsigned = leaf.prepare(subject.public(), &chain).unwrap();
     let signature = ca_key.sign(&unsigned.digest()).unwrap();
-    unsigned.finish(&signature).unwrap().to_pem()
+    (unsigned.finish(&signature).unwrap().to_pem(), chain.root_pem().to_owned())
 }

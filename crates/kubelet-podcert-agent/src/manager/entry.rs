@@ -13,6 +13,7 @@ use std::sync::Arc;
 use jiff::{SignedDuration, Timestamp};
 use pki::{PrivateKey, jitter};
 
+use super::held::Held;
 use super::{Absent, Credential};
 use crate::requests::{Answer, request_name};
 
@@ -25,7 +26,6 @@ const PENDING_PATIENCE: SignedDuration = SignedDuration::from_mins(15);
 const PAUSE_AFTER_LOSS: SignedDuration = SignedDuration::from_secs(1);
 const FIRST_RETRY: SignedDuration = SignedDuration::from_mins(1);
 const LONGEST_RETRY: SignedDuration = SignedDuration::from_mins(10);
-const OVERDUE: SignedDuration = SignedDuration::from_mins(10);
 
 pub(super) struct Entry {
     pub(super) signer: String,
@@ -35,12 +35,6 @@ pub(super) struct Entry {
     quiet_until: Timestamp,
     /// Since the last certificate.
     refusals: u32,
-}
-
-struct Held {
-    credential: Arc<Credential>,
-    said_overdue: bool,
-    said_expired: bool,
 }
 
 enum Attempt {
@@ -98,7 +92,7 @@ impl Entry {
     }
 
     pub(super) fn holding(signer: String, credential: Credential, quiet_until: Timestamp) -> Self {
-        Self { held: Some(Held::new(credential)), quiet_until, ..Self::new(signer) }
+        Self { held: Some(Held::new(credential, Timestamp::MIN, None)), quiet_until, ..Self::new(signer) }
     }
 
     pub(super) fn credential(&self) -> Result<Arc<Credential>, Absent> {
@@ -162,15 +156,18 @@ impl Entry {
         request.name == name
     }
 
+    /// Records whether the chain that it holds ends at none of the signer's roots, which makes it due.
+    pub(super) fn check_root(&mut self, is_excluded: impl FnOnce(&[u8]) -> bool) {
+        if let Some(held) = &mut self.held {
+            held.set_rootless(is_excluded(&held.credential.chain));
+        }
+    }
+
     pub(super) fn advance(&mut self, now: Timestamp, notices: &mut Vec<Notice>) -> Step {
         self.settle(now, notices);
         let cause = self.absence();
         let warning_time = self.held.as_mut().map_or(Timestamp::MAX, |held| held.warn(now, &cause, notices));
-        let due = self
-            .held
-            .as_ref()
-            .map_or(Timestamp::MIN, |held| held.credential.refresh_at)
-            .max(self.quiet_until);
+        let due = self.held.as_ref().map_or(Timestamp::MIN, Held::due_at).max(self.quiet_until);
         match &self.attempt {
             Attempt::Waiting(request) => match request.deadline() {
                 Some(deadline) => Step::Rest(deadline.min(warning_time)),
@@ -185,7 +182,7 @@ impl Entry {
     }
 
     /// Ends the request, if it is answered or lost.
-    fn settle(&mut self, now: Timestamp, notices: &mut Vec<Notice>) {
+    pub(super) fn settle(&mut self, now: Timestamp, notices: &mut Vec<Notice>) {
         let Attempt::Waiting(request) = &self.attempt else { return };
         let failed = |why: &str| Absent::Failed(format!("request {} failed: {why}", request.name));
         let outcome = match &request.seen {
@@ -210,7 +207,8 @@ impl Entry {
                     Notice::Ended { api, result: "issued" },
                     Notice::Issued { took: now.duration_since(request.begun) },
                 ]);
-                *self = Self::holding(std::mem::take(&mut self.signer), credential, Timestamp::MIN);
+                let held = Some(Held::new(credential, now, self.held.as_ref()));
+                *self = Self { held, ..Self::new(std::mem::take(&mut self.signer)) };
             }
             Err(refusal) => {
                 let (result, reason) = if matches!(refusal, Absent::Denied(_)) {
@@ -237,36 +235,5 @@ impl Request {
             (Seen::Nothing, Err(_)) => None,
             (_, sent) => Some(*sent.as_ref().unwrap_or(&self.begun) + PENDING_PATIENCE),
         }
-    }
-}
-
-impl Held {
-    fn new(credential: Credential) -> Self {
-        Self { credential: credential.into(), said_overdue: false, said_expired: false }
-    }
-
-    fn overdue_at(&self) -> Timestamp {
-        self.credential.refresh_at.checked_add(OVERDUE).unwrap_or(Timestamp::MAX)
-    }
-
-    /// Gives each warning once, and returns when the next may be due.
-    fn warn(&mut self, now: Timestamp, cause: &Absent, notices: &mut Vec<Notice>) -> Timestamp {
-        let (end, overdue_at, mut next) = (self.credential.not_after, self.overdue_at(), Timestamp::MAX);
-        for (said, time, reason, words) in [
-            (
-                &mut self.said_overdue,
-                overdue_at,
-                "CertificateOverdueForRefresh",
-                "is overdue for refresh, with its end",
-            ),
-            (&mut self.said_expired, end, "CertificateExpired", "ended"),
-        ] {
-            if time > now {
-                next = next.min(time);
-            } else if !std::mem::replace(said, true) {
-                notices.push(Notice::Warning(reason, format!("the certificate {words} at {end}; {cause}")));
-            }
-        }
-        next
     }
 }

@@ -18,12 +18,14 @@ use crate::changes::Changes;
 use crate::metrics::Metrics;
 use crate::pods::{Pod, PodManager};
 use crate::requests::{Answer, Requests};
+use crate::roots::Roots;
 use crate::volume::Target;
 
 /// What an [`IssuingManager`] works with.
 pub(crate) struct Parts {
     pub(crate) requests: Arc<Requests>,
     pub(crate) pods: Arc<dyn PodManager>,
+    pub(crate) roots: Arc<Roots>,
     pub(crate) events: Recorder,
     pub(crate) metrics: Metrics,
     pub(crate) clock: Clock,
@@ -53,6 +55,11 @@ impl IssuingManager {
         }
     }
 
+    /// Has every certificate checked against the roots again.
+    pub(crate) fn wake_all(&self) {
+        lock(&self.register).sources().for_each(|source| self.parts.queue.wake(source.clone()));
+    }
+
     pub(crate) async fn reconcile(self: Arc<Self>, source: Source) -> Result<Next, String> {
         // A resumed source waits here until its Pod is seen, which may be never.
         let pod = self.parts.pods.pod_by_uid(&source.uid);
@@ -62,7 +69,7 @@ impl IssuingManager {
         };
         let attributes = Attributes::parse(raw)?;
         loop {
-            let key = match self.advance(&source, attributes.key_kind)? {
+            let key = match self.advance(&source, &attributes)? {
                 Some(Step::Send(key)) => key,
                 Some(Step::Rest(until)) => return Ok(Next::At(until)),
                 Some(Step::NeedKey) | None => return Ok(Next::OnChange),
@@ -77,13 +84,15 @@ impl IssuingManager {
     }
 
     /// All of a pass that needs no API server. It ends in [`Step::NeedKey`] while a key is being made.
-    fn advance(&self, source: &Source, kind: KeyKind) -> Result<Option<Step>, String> {
+    fn advance(&self, source: &Source, attributes: &Attributes) -> Result<Option<Step>, String> {
         let (mut register, mut notices, now) = (lock(&self.register), Vec::new(), self.parts.clock.now());
         let Some(slot) = register.get(source) else { return Ok(None) };
+        slot.entry.settle(now, &mut notices);
+        slot.entry.check_root(|chain| self.parts.roots.exclude(&attributes.declaration.signer, chain));
         let mut step = slot.entry.advance(now, &mut notices);
         self.report(source, &slot.entry.signer, notices);
         if matches!(step, Step::NeedKey)
-            && let Poll::Ready(key) = self.make_key(source, slot, kind)
+            && let Poll::Ready(key) = self.make_key(source, slot, attributes.key_kind)
         {
             slot.entry.begin(key.map_err(|why| format!("cannot make a key: {why}"))?, now);
             step = slot.entry.advance(now, &mut Vec::new());

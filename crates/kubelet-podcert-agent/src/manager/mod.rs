@@ -2,6 +2,7 @@
 
 mod credential;
 mod entry;
+mod held;
 mod issuing;
 mod register;
 #[cfg(test)]

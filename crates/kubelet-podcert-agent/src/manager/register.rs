@@ -37,6 +37,10 @@ impl Register {
         self.slots.get_mut(source)
     }
 
+    pub(super) fn sources(&self) -> impl Iterator<Item = &Source> {
+        self.slots.keys()
+    }
+
     /// Returns the pod's sources that are tracked now. A terminating pod keeps its own, and gains none.
     pub(super) fn track(&mut self, pod: &Pod) -> Vec<Source> {
         if pod.is_mirror || pod.is_finished {

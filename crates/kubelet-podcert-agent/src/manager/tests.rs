@@ -74,6 +74,34 @@ fn the_old_pair_is_served_until_the_next_is_issued() {
 }
 
 #[test]
+fn a_certificate_without_a_root_is_replaced_at_once_but_never_in_a_loop() {
+    let (mut entry, mut now) = (fresh(), at("01:00:00"));
+    entry.check_root(|_| true);
+    assert_eq!(warnings(&mut entry, now), ["CertificateUntrusted"]);
+    let replace = |entry: &mut Entry, now, is_rootless| {
+        let key = ask(entry, now);
+        show(entry, &key, issued(&key, "01:00:00", "13:00:00"));
+        entry.settle(now, &mut Vec::new());
+        entry.check_root(|_| is_rootless);
+        rests_until(entry, now)
+    };
+    for seconds in [20, 40, 80, 160, 320, 600, 600] {
+        let next = replace(&mut entry, now, true);
+        assert_eq!(next.duration_since(now).as_secs(), seconds);
+        assert!(warnings(&mut entry, next).is_empty());
+        now = next;
+    }
+    assert!(replace(&mut entry, now, false) >= at("09:00:00"));
+
+    // A new chain waits for its root, and stays if that arrives.
+    entry.check_root(|_| true);
+    assert_eq!(rests_until(&mut entry, now), now + 10 * SECOND);
+    entry.check_root(|_| false);
+    assert!(warnings(&mut entry, now + 10 * SECOND).is_empty());
+    assert!(rests_until(&mut entry, now + 10 * SECOND) >= at("09:00:00"));
+}
+
+#[test]
 fn a_request_is_given_up_when_deleted_unseen_or_pending_too_long() {
     for (seen, earliest, latest) in [
         (Seen::Nothing, "00:10:00", "00:15:00"),

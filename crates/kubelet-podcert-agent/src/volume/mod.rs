@@ -102,7 +102,7 @@ impl Volumes {
         }
         let (pod, path, now) =
             (self.pods.pod_by_uid(&target.uid), target.path(&self.folder), self.clock.now());
-        let upkeep = if tmpfs::is_mounted(&path) { self.update(target, pod.as_deref()) } else { Ok(()) };
+        let upkeep = if tmpfs::is_mounted(&path) { self.update(target, pod.as_deref()) } else { Ok(None) };
         let is_abandoned = pod.is_none() && self.knows_pods.load(Ordering::Relaxed);
         let mount = lock(&self.mounted).get_mut(target).map_or_else(Mount::default, |mount| {
             mount.abandoned = is_abandoned.then(|| mount.abandoned.unwrap_or(now));
@@ -117,7 +117,7 @@ impl Volumes {
             }
             next = Some(now + ORPHAN_PATIENCE);
         }
-        upkeep?;
+        let next = next.into_iter().chain(upkeep?).min();
         if let Some(grace) = mount.swapped.and_then(|swapped| READER_GRACE.checked_sub(swapped.elapsed())) {
             return Ok(Next::After(grace));
         }
@@ -127,19 +127,29 @@ impl Volumes {
         Ok(next.map_or(Next::OnChange, Next::At))
     }
 
-    /// Writes what is new, and keeps what has no successor.
-    fn update(&self, target: &Target, pod: Option<&Pod>) -> Result<()> {
+    /// Writes what is new, and keeps what has no successor. Returns when a successor that is held back must go in.
+    fn update(&self, target: &Target, pod: Option<&Pod>) -> Result<Option<Timestamp>> {
         let Ok(stored) = Content::read(&target.path(&self.folder)) else {
-            return pod.map_or(Ok(()), |pod| self.repair(target, pod));
+            return pod.map_or(Ok(()), |pod| self.repair(target, pod)).map(|()| None);
         };
-        let mut wanted = stored.clone();
+        let (mut wanted, attributes, mut held_until) = (stored.clone(), stored.layout.parse()?, None);
         if let Ok(credential) = self.manager.credential_bundle(&Source::new(&stored.layout.pod, target)) {
-            wanted.credential = credential;
+            let is_rootless = |it: &Credential| self.roots.exclude(&attributes.declaration.signer, &it.chain);
+            let old = &stored.credential;
+            // Peers here would refuse a chain that has overtaken its root, while the old one still works.
+            if is_rootless(&credential) && !is_rootless(old) && self.clock.now() < old.not_after {
+                held_until = Some(old.not_after);
+            } else {
+                wanted.credential = credential;
+            }
         }
-        if let Ok(roots) = self.roots_for(&stored.layout.parse()?) {
+        if let Ok(roots) = self.roots_for(&attributes) {
             wanted.roots = roots;
         }
-        if stored.looks_like(&wanted)? { Ok(()) } else { self.write(target, &wanted) }
+        if !stored.looks_like(&wanted)? {
+            self.write(target, &wanted)?;
+        }
+        Ok(held_until)
     }
 
     /// Fills a damaged volume anew, once all its content is there.

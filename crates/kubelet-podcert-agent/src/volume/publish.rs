@@ -79,6 +79,7 @@ impl Volumes {
         let attributes = Attributes::admit(&layout.attributes, &self.domains).map_err(Refusal::Invalid)?;
         let (source, mut changes, mut is_demanded) =
             (Source::new(&layout.pod, target), self.changes.subscribe(), false);
+        let signer = &attributes.declaration.signer;
         loop {
             if !is_demanded {
                 is_demanded = self.demand(&source, &layout)?;
@@ -89,6 +90,9 @@ impl Volumes {
                 (Err(Absent::Pending(what)), _) | (_, Err(what)) => what,
                 (Ok(held), _) if held.not_after <= self.clock.now() => {
                     "a successor to an expired certificate".to_owned()
+                }
+                (Ok(held), _) if attributes.wants_roots() && self.roots.exclude(signer, &held.chain) => {
+                    format!("the certificate's root to be among the roots of {signer}")
                 }
                 (Ok(credential), Ok(roots)) => return Ok(Content { layout, credential, roots }),
             };

@@ -3,6 +3,7 @@
 mod calls;
 mod issuance;
 mod restarts;
+mod rotation;
 mod setup;
 
 use std::path::PathBuf;
