@@ -3,12 +3,12 @@
 //! It reads its files anew for each connection: a pod's own volume at `/run/id` or, without one, the Secret at
 //! `/tls` and the bundle ConfigMap at `/trust`.
 
-use std::fs;
 use std::io::{Read, Write};
 use std::net::{TcpListener, TcpStream};
 use std::os::unix::fs::MetadataExt;
 use std::path::Path;
 use std::time::Duration;
+use std::{fs, thread};
 
 use anyhow::{Context, Result, ensure};
 use clap::Parser;
@@ -18,6 +18,7 @@ use serde_json::{Value, json};
 
 const PORT: u16 = 8443;
 const TIMEOUT: Duration = Duration::from_secs(10);
+const CALL_PAUSE: Duration = Duration::from_millis(50);
 const VOLUME: &str = "/run/id";
 
 #[derive(Parser)]
@@ -37,6 +38,8 @@ enum Action {
         #[arg(long)]
         only: Option<String>,
     },
+    /// Call for ever, and print a line for each call: the two serial numbers, or why it failed
+    KeepCalling { host: String },
     /// Describe the pod's volume as JSON, after reading each file and trying to write one
     Inspect,
 }
@@ -46,6 +49,10 @@ fn main() -> Result<()> {
         Action::Serve { only } => listen(|stream| answer(stream, only.as_deref()))?,
         Action::Present => listen(present)?,
         Action::Call { host, only } => println!("{}", call(&host, only.as_deref())?),
+        Action::KeepCalling { host } => loop {
+            println!("{}", call(&host, None).unwrap_or_else(|error| format!("failed: {error:#}")));
+            thread::sleep(CALL_PAUSE);
+        },
         Action::Inspect => println!("{}", inspect()?),
     }
     Ok(())
@@ -89,7 +96,18 @@ fn call(host: &str, only: Option<&str>) -> Result<String> {
     Ok(format!("{theirs} {ours}"))
 }
 
+/// Reads again if the volume was swapped meanwhile, since the key might then not match the certificate.
 fn identity() -> Result<Identity> {
+    let versions = || [VOLUME, "/tls", "/trust"].map(|it| fs::read_link(Path::new(it).join("..data")).ok());
+    loop {
+        let (before, identity) = (versions(), read_files());
+        if versions() == before {
+            return identity;
+        }
+    }
+}
+
+fn read_files() -> Result<Identity> {
     if Path::new(VOLUME).exists() {
         return Identity::from_volume(VOLUME.as_ref());
     }

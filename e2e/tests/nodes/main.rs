@@ -5,10 +5,12 @@
 #![allow(clippy::unwrap_used, reason = "a test's helpers fail the test by panicking, as the test does")]
 
 mod identity;
+mod injection;
 mod keyvault;
 mod lab;
 mod lifecycle;
 mod registration;
+mod rotation;
 mod runtime;
 mod site;
 mod workloads;

@@ -14,7 +14,7 @@ use serde_json::{Value, json};
 use crate::site::{KUBELET_PATIENCE, Site, certificate};
 
 /// A pod that mounts the Secret of its own name, and the bundle. Such pods prefer different nodes.
-fn peer(namespace: &str, name: &str) -> Result<Value> {
+pub(crate) fn peer(namespace: &str, name: &str) -> Result<Value> {
     let apart = json!({ "topologyKey": "kubernetes.io/hostname", "labelSelector": {} });
     Ok(json!({
         "apiVersion": "v1",

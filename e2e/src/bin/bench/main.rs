@@ -10,6 +10,8 @@ mod ingresses;
 mod pod_start;
 mod publish;
 mod rest;
+mod rotation;
+mod slow_keys;
 mod stage;
 mod status;
 mod usage;
@@ -32,12 +34,15 @@ struct Flags {
     /// How often the small burst, and each burst of Ingresses, is repeated; the median counts
     #[arg(long, default_value_t = 3)]
     repeats: usize,
-    /// Certificates in the large burst, which is followed by a restart and a relist; 0 leaves it out
+    /// Certificates in the large burst, which is followed by a restart, a relist and a root rotation; 0 leaves it out
     #[arg(long, default_value_t = 10_000)]
     large: usize,
     /// Unrelated Secrets added after the large burst
     #[arg(long, default_value_t = 30_000)]
     unrelated: usize,
+    /// RSA-4096 Certificates that wait for their keys while P-256 ones are timed; 0 leaves it out
+    #[arg(long, default_value_t = 20)]
+    slow_keys: usize,
     /// Volumes that the agent publishes, through each API; 0 leaves it out
     #[arg(long, default_value_t = 250)]
     volumes: usize,
@@ -99,6 +104,11 @@ async fn main() -> Result<()> {
         let (floor, burst, stage) = compare(flags.large).await?;
         rows.extend(burst.rows(flags.large, floor));
         rows.extend(rest::measure(&stage, flags.unrelated).await?);
+        rows.extend(step("  A root rotation", rotation::measure(&stage)).await?);
+    }
+    if flags.slow_keys > 0 {
+        let title = format!("P-256 beside {} RSA-4096 Certificates", flags.slow_keys);
+        rows.extend(step(&title, slow_keys::measure(flags.slow_keys)).await?);
     }
     for api in ["pcr", "csr"].into_iter().filter(|_| flags.volumes > 0) {
         let title = format!("Publishing {} volumes with --api={api}", flags.volumes);

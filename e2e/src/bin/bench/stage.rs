@@ -85,6 +85,22 @@ impl Stage {
         Ok(async { tokio::time::timeout(PATIENCE, watch).await.context("not all turned Ready")? })
     }
 
+    /// Creates a P-256 Certificate, and returns the seconds until a watch shows it Ready.
+    pub(crate) async fn time_to_ready(&self, name: &str) -> Result<f64> {
+        let (api, start) = (objects::certificates(&self.client, &self.namespace), Instant::now());
+        let created = api.create(&PostParams::default(), &certificate(&self.namespace, name)?).await?;
+        let only = WatchParams::default().fields(&format!("metadata.name={name}"));
+        let mut events =
+            api.watch(&only, &created.resource_version().unwrap_or_default()).await?.boxed_local();
+        while let Some(event) = events.try_next().await? {
+            if matches!(&event, WatchEvent::Modified(it) if objects::condition(it, "Ready")["status"] == "True")
+            {
+                return Ok(start.elapsed().as_secs_f64());
+            }
+        }
+        bail!("{name} never turned Ready")
+    }
+
     /// The writes that the API server has counted, failed ones too: Secrets, statuses, events, ConfigMaps.
     pub(crate) async fn writes(&self) -> Result<[f64; 4]> {
         let text = self.client.request_text(hyper::Request::get("/metrics").body(Vec::new())?).await?;
@@ -97,7 +113,7 @@ impl Stage {
     }
 }
 
-fn certificate(namespace: &str, name: &str) -> Result<DynamicObject> {
+pub(crate) fn certificate(namespace: &str, name: &str) -> Result<DynamicObject> {
     let spec = json!({ "issuerRef": { "name": "kubeca" }, "dnsNames": [format!("{name}.{namespace}.svc")] });
     Ok(serde_json::from_value(objects::certificate(namespace, name, spec))?)
 }

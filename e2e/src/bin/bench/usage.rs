@@ -44,3 +44,9 @@ pub(crate) fn percentile(values: &mut [f64], percent: usize) -> f64 {
     values.sort_by(f64::total_cmp);
     values.get((values.len() * percent).div_ceil(100).saturating_sub(1)).copied().unwrap_or(f64::NAN)
 }
+
+/// The median and the longest of some times in seconds.
+pub(crate) fn spread(seconds: &mut [f64]) -> String {
+    let [median, longest] = [50, 100].map(|percent| 1000.0 * percentile(seconds, percent));
+    format!("median {median:.0} ms, slowest {longest:.0} ms, of {}", seconds.len())
+}
