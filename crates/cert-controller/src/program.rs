@@ -1,5 +1,6 @@
 //! The program's life: load files, wait for what it needs, stand by, lead, and stop.
 
+use std::cell::Cell;
 use std::future::pending;
 use std::sync::Arc;
 use std::time::Duration;
@@ -127,9 +128,19 @@ impl Program<'_> {
             configured = process.insist(attempt).await?;
         }
         process.insist(|| self.preflight()).await;
-        let open = || async {
-            Keeper::open(process, flags, configured.clone()).await.map_err(|it| format!("{it:#}"))
+        // Files that the ledger refuses may be corrected meanwhile.
+        let is_stale = Cell::new(false);
+        let open = async || {
+            let lineup = match source {
+                Some(source) if is_stale.get() || source.has_changed() => {
+                    is_stale.set(true);
+                    Some(source.load().await?)
+                }
+                _ => configured.clone(),
+            };
+            Keeper::open(process, flags, lineup).await
         };
+        let open = || async { open().await.map_err(|error| format!("{error:#}")) };
         Ok(process.insist(open).await)
     }
 

@@ -71,6 +71,12 @@ impl Ca {
         self.chain.pem() == other.chain.pem() && self.roots == other.roots
     }
 
+    /// Whether no Certificate would notice a change from one to the other. Reloaded profiles count as new.
+    pub(crate) fn issues_the_same_as(&self, other: &Self) -> bool {
+        self.shows_the_same_as(other)
+            && self.profiles.values().map(Arc::as_ptr).eq(other.profiles.values().map(Arc::as_ptr))
+    }
+
     /// Signs a certificate for `key`, and verifies the result against the chain.
     pub(crate) async fn sign(&self, template: &Template, key: &PublicKey) -> Result<Certificate, pki::Error> {
         self.sign_with(template, key, &Copied::default()).await

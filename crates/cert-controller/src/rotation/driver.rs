@@ -1,6 +1,5 @@
 //! The leader's part: it spreads each change of the CAs, and moves the ledger on.
 
-use std::cell::RefCell;
 use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::time::Duration;
@@ -14,14 +13,13 @@ use k8s_openapi::ByteString;
 use k8s_openapi::api::core::v1::Secret;
 use kube::ResourceExt;
 use serde_json::json;
-use tokio::time::{Instant, sleep, timeout};
+use tokio::time::{sleep, timeout};
 use tracing::warn;
 
 use super::Flags;
 use super::keeper::{Held, Keeper};
-use super::lane::Place;
-use super::ledger::{self, Ledger, Survey};
-use super::sweep::Sweep;
+use super::ledger::{self, Ledger};
+use super::survey::{Surveyor, line_up};
 use crate::ca::embedded::{self, Files, Roll};
 use crate::ca::{Authority, Ca};
 use crate::certificate::trust;
@@ -35,14 +33,14 @@ pub(crate) async fn drive(context: &Context, keeper: &Keeper, flags: &Flags, ope
     let mut authorities = context.authorities.clone();
     let spread = authorities.borrow_and_update().clone();
     let mut driver =
-        Driver { context, keeper, flags, spread, sweeps: RefCell::default(), lacks_root_key: false };
+        Driver { context, keeper, flags, spread, surveyor: Surveyor::new(context), lacks_root_key: false };
     let steps = async {
         loop {
             driver.spread(authorities.borrow_and_update().clone());
             if operator && let Err(error) = driver.step().await {
                 warn!("cannot move the CA's rotation on: {error:#}");
                 // Whatever has stopped this write may have stopped the others, which deserve their time again.
-                driver.sweeps.take();
+                driver.surveyor.forget(|_| true);
                 sleep(RETRY).await;
             }
             let _ = timeout(TICK, authorities.changed()).await;
@@ -57,8 +55,7 @@ struct Driver<'a> {
     flags: &'a Flags,
     /// The CAs that everything has been woken for.
     spread: Arc<Authority>,
-    /// By label: where the lane ended once every Certificate had joined it, and the wait for those that lag.
-    sweeps: RefCell<BTreeMap<String, (Place, Sweep)>>,
+    surveyor: Surveyor<'a>,
     lacks_root_key: bool,
 }
 
@@ -69,20 +66,15 @@ impl Driver<'_> {
             return;
         }
         cluster.wake_issuers();
-        let is_same =
-            |label: &String| old.get(label).zip(new.get(label)).is_some_and(|(a, b)| a.shows_the_same_as(b));
-        self.sweeps.get_mut().retain(|label, _| is_same(label));
+        let differs = |label: &str, same: fn(&Ca, &Ca) -> bool| {
+            !old.get(label).zip(new.get(label)).is_some_and(|(old, new)| same(old, new))
+        };
+        self.surveyor.forget(|label| differs(label, Ca::shows_the_same_as));
         if is_hard_cut(&old, &new, self.context.clock.now()) {
             cluster.certificates.all().into_iter().for_each(|(key, _)| cluster.certificate_queue().wake(key));
-        } else {
-            self.line_up();
+        } else if old.keys().any(|label| differs(label, Ca::issues_the_same_as)) {
+            line_up(self.context);
         }
-    }
-
-    fn line_up(&self) -> Place {
-        let Context { cluster, lane, .. } = self.context;
-        cluster.certificates.all().iter().for_each(|(key, _)| lane.join(key));
-        lane.end()
     }
 
     async fn step(&mut self) -> Result<()> {
@@ -92,7 +84,7 @@ impl Driver<'_> {
             return Ok(());
         }
         let (mut ledger, now) = (held.ledger.clone(), self.context.clock.now());
-        ledger.advance(&held.lineup, self, self.flags.ca_overlap, now);
+        ledger.advance(&held.lineup, &mut self.surveyor, self.flags.ca_overlap, now);
         let files = if held.is_embedded { self.roll(&held, &mut ledger, now)? } else { Files::new() };
         let stored = held.stored.as_ref().map(|(_, ledger)| ledger);
         if files.is_empty() && ledger == *stored.unwrap_or(&Ledger::default()) {
@@ -129,6 +121,11 @@ impl Driver<'_> {
             });
         }
         let (chain, request) = (&candidates.current.chain, embedded::request(secret));
+        // A third root in the middle of reissuing would make every leaf that still waits look urgent.
+        let mut rotations = self.spread.values().filter_map(|ca| ca.rotation.as_ref());
+        if rotations.any(|rotation| rotation.phase == RotationPhase::Reissuing) {
+            return Ok(Files::new());
+        }
         let is_requested = request.is_some() && request != ledger.served_request.as_deref();
         let Some(roll) = Roll::due(chain, is_requested, now) else { return Ok(Files::new()) };
         if is_requested {
@@ -143,27 +140,6 @@ impl Driver<'_> {
             }
             Files::new()
         }))
-    }
-}
-
-impl Survey for Driver<'_> {
-    fn missed(&self, ca: &Ca) -> Option<Vec<String>> {
-        let (Context { cluster, audience, lane, .. }, now) = (self.context, Instant::now());
-        let mut sweeps = self.sweeps.borrow_mut();
-        let (end, sweep) =
-            sweeps.entry(ca.label.clone()).or_insert_with(|| (self.line_up(), Sweep::new(now)));
-        if !lane.has_passed(*end) {
-            return None;
-        }
-        let lagging = match ca.rotation.as_ref()?.phase {
-            RotationPhase::Publishing => [audience.lagging(ca), trust::lacking_roots(cluster, ca)].concat(),
-            RotationPhase::Reissuing | RotationPhase::Retiring => trust::not_reissued(cluster, ca),
-        };
-        sweep.is_over(lagging.len(), now).then_some(lagging)
-    }
-
-    fn latest_end(&self, ca: &Ca, floor: Timestamp) -> Timestamp {
-        trust::latest_end(&self.context.cluster, ca, floor)
     }
 }
 

@@ -2,13 +2,14 @@
 //!
 //! The [`ledger`] in the CA Secret says how far each rotation has come. On every replica the [`keeper`] derives
 //! the CAs in use from it and from their files. The leader's [`driver`] sends Certificates through the [`lane`],
-//! asks a [`sweep`] whether they and the rest of the [`audience`] have caught up, and writes the next step.
+//! asks the [`survey`] whether they and the rest of the [`audience`] have caught up, and writes the next step.
 
 mod audience;
 mod driver;
 mod keeper;
 mod lane;
 mod ledger;
+mod survey;
 mod sweep;
 
 use jiff::SignedDuration;

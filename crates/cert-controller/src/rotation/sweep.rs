@@ -6,24 +6,29 @@ use tokio::time::Instant;
 
 /// Leaves room for several retries of a write that failed by chance.
 const PATIENCE: Duration = Duration::from_secs(30);
+/// Whoever has many objects that cannot be written could otherwise let them go one at a time.
+const LIMIT: Duration = Duration::from_secs(300);
 
 /// Only a new low in the number of lagging objects counts as progress, so nobody can keep it going by
 /// undoing writes or by adding objects.
 pub(super) struct Sweep {
     fewest: usize,
     progressed: Instant,
+    /// The first look, which comes once every Certificate has been tried.
+    began: Option<Instant>,
 }
 
 impl Sweep {
     pub(super) fn new(now: Instant) -> Self {
-        Self { fewest: usize::MAX, progressed: now }
+        Self { fewest: usize::MAX, progressed: now, began: None }
     }
 
     pub(super) fn is_over(&mut self, lagging: usize, now: Instant) -> bool {
         if lagging < self.fewest {
             (self.fewest, self.progressed) = (lagging, now);
         }
-        lagging == 0 || now.duration_since(self.progressed) >= PATIENCE
+        let began = *self.began.get_or_insert(now);
+        lagging == 0 || now.duration_since(self.progressed) >= PATIENCE || now.duration_since(began) >= LIMIT
     }
 }
 
@@ -37,6 +42,7 @@ mod tests {
         for (case, looks, want) in [
             ("all done", &[(0, 3), (1, 0)][..], Some(1)),
             ("slow but moving", &[(0, 3), (29, 2), (58, 1), (87, 1)], None),
+            ("drawn out", &[(100, 9), (399, 8), (400, 7)], Some(400)),
             ("stuck", &[(0, 3), (10, 2), (39, 2), (40, 2)], Some(40)),
             ("undone again and again", &[(0, 1), (10, 5), (20, 2), (30, 1)], Some(30)),
         ] {

@@ -43,6 +43,8 @@ pub(super) struct Memory {
     renew_request: Option<String>,
     /// It has had its turn in the lane for a write that is not made yet, so retries keep to their backoff.
     had_turn: bool,
+    /// Kept while a key is made, so that a rotation does not order keys faster than they come.
+    turn: Option<Turn>,
     key_order: Option<Order>,
     password: Option<Box<Password>>,
     unstored: Option<Box<Signed>>,
@@ -62,7 +64,8 @@ pub(super) async fn run(
     let uid = &seen.declared.identity.uid;
     let remembered = remembered.filter(|memory| memory.uid == *uid);
     let is_new = remembered.is_none() && seen.declared.status.conditions.is_empty();
-    let memory = remembered.unwrap_or_else(|| Box::new(Memory { uid: uid.clone(), ..Memory::default() }));
+    let mut memory = remembered.unwrap_or_else(|| Box::new(Memory { uid: uid.clone(), ..Memory::default() }));
+    let turn = turn.or(memory.turn.take());
     let mut pass =
         Pass { context, keys, seen, memory, turn, stored_key: None, failure: None, pause: None, poll: None };
     let next = match pass.unlock_stores().await {
@@ -70,6 +73,7 @@ pub(super) async fn run(
         Ok(false) => Ok(status::next_while_waiting(&pass.seen, context.clock.now())),
         Err(error) => Err(error),
     };
+    pass.memory.turn = pass.turn.take().filter(|_| pass.memory.key_order.is_some());
     (next.map(|next| pass.or_next_poll(next)), pass.memory)
 }
 

@@ -18,6 +18,7 @@ impl Pass<'_> {
     }
 
     pub(super) async fn put(&mut self, edit: Edit) -> Result<(), ApiError> {
+        self.turn.iter_mut().for_each(crate::rotation::Turn::spend);
         let Context { client, cluster, .. } = self.context;
         let (key, ticket) = (self.seen.secret(), cluster.secrets.ticket());
         let mut own_write = cluster.own_write(self.seen.key);

@@ -27,7 +27,7 @@ pub(super) struct Ledger {
     /// The value of the rotate-requested annotation that was last served.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub(super) served_request: Option<String>,
-    /// By label. A CA that is at rest on the key that its files name has no entry.
+    /// By label. An entry outlives its rotation, to stop a replica whose files are older from going back.
     issuers: BTreeMap<String, Progress>,
 }
 
@@ -40,6 +40,9 @@ struct Progress {
     next: Option<Successor>,
     reissuing: bool,
     retiring: Vec<Retiring>,
+    /// Some of the bundles that a new root has not reached. It only shrinks, so no tenant can keep it changing.
+    #[serde(default)]
+    unwritten: Vec<String>,
 }
 
 #[derive(Clone, Debug, Deserialize, PartialEq, Serialize)]
@@ -48,7 +51,6 @@ struct Successor {
     ca: Known,
     /// When it takes over. Known once its root has been everywhere that it can be written.
     signs_from: Option<Timestamp>,
-    unwritten: Vec<String>,
 }
 
 #[derive(Clone, Debug, Deserialize, PartialEq, Serialize)]
@@ -60,7 +62,10 @@ struct Retiring {
 /// What the leader knows of the cluster.
 pub(super) trait Survey {
     /// Once the work of `ca`'s phase has been tried everywhere: what it has not reached.
-    fn missed(&self, ca: &Ca) -> Option<Vec<String>>;
+    fn missed(&mut self, ca: &Ca) -> Option<Vec<String>>;
+
+    /// Now and then: the bundles that lack the roots of `ca`.
+    fn lacking_roots(&mut self, ca: &Ca) -> Option<Vec<String>>;
 
     /// The latest end of a stored leaf that `ca` has signed, if that is after `floor`; else `floor`.
     fn latest_end(&self, ca: &Ca, floor: Timestamp) -> Timestamp;
@@ -96,13 +101,10 @@ impl Ledger {
             }
             let earlier = progress.next.take();
             progress.next = next.as_ref().filter(|next| !progress.signer.is(next)).map(|next| {
-                let (signs_from, unwritten) = earlier
-                    .filter(|earlier| earlier.ca.root.is_of(next))
-                    .map(|earlier| (earlier.signs_from, earlier.unwritten))
-                    .unwrap_or_default();
-                Successor { ca: Known::of(next), signs_from, unwritten }
+                let signs_from = earlier.filter(|it| it.ca.root.is_of(next)).and_then(|it| it.signs_from);
+                Successor { ca: Known::of(next), signs_from }
             });
-            if progress.phase().is_some() || !progress.signer.is(current) {
+            if progress.phase().is_some() || progress.replaced.is_some() {
                 self.issuers.insert(label.clone(), progress);
             }
         }
@@ -113,7 +115,7 @@ impl Ledger {
     pub(super) fn advance(
         &mut self,
         lineup: &Lineup,
-        survey: &impl Survey,
+        survey: &mut impl Survey,
         overlap: SignedDuration,
         now: Timestamp,
     ) {
@@ -121,6 +123,11 @@ impl Ledger {
             let Some(progress) = self.issuers.get_mut(label) else { continue };
             let ca = progress.apply(candidates);
             progress.retiring.retain(|old| now < old.until);
+            if !progress.unwritten.is_empty()
+                && let Some(lacking) = survey.lacking_roots(&ca)
+            {
+                progress.unwritten.retain(|name| lacking.contains(name));
+            }
             let (Some(successor), Some(next)) = (&mut progress.next, &candidates.next) else {
                 progress.reissuing = progress.reissuing && survey.missed(&ca).is_none();
                 continue;
@@ -138,7 +145,7 @@ impl Ledger {
                 // A CA that is about to end keeps half of its time for replacing what it has signed.
                 successor.signs_from = Some((now + overlap.min(left / 2)).max(next.chain.not_before()));
                 missed.truncate(MAX_UNWRITTEN);
-                successor.unwritten = missed;
+                progress.unwritten = missed;
             }
         }
     }
@@ -163,11 +170,23 @@ impl Ledger {
 
 impl Progress {
     fn at_rest(ca: &Ca) -> Self {
-        Self { signer: Known::of(ca), replaced: None, next: None, reissuing: false, retiring: Vec::new() }
+        Self {
+            signer: Known::of(ca),
+            replaced: None,
+            next: None,
+            reissuing: false,
+            retiring: Vec::new(),
+            unwritten: Vec::new(),
+        }
     }
 
     fn signer_among<'a>(&self, Candidates { current, next }: &'a Candidates) -> &'a Ca {
-        next.as_ref().filter(|next| self.signer.is(next) && !self.signer.is(current)).unwrap_or(current)
+        // The successor's intermediate may have been renewed since it took over.
+        let signs = |next: &&Ca| match self.signer.root.is_of(current) {
+            true => self.signer.is(next) && !self.signer.is(current),
+            false => self.signer.root.is_of(next),
+        };
+        next.as_ref().filter(signs).unwrap_or(current)
     }
 
     fn hand_over(&mut self, to: &Ca, last_end: Timestamp) {
@@ -208,7 +227,7 @@ impl Progress {
                 RotationPhase::Retiring => self.retiring.iter().map(|old| old.until).max(),
             }
             .map(api_time),
-            unwritten_targets: next.map(|next| next.unwritten.clone()).filter(|names| !names.is_empty()),
+            unwritten_targets: Some(self.unwritten.clone()).filter(|names| !names.is_empty()),
         });
         let mut ca = self.signer_among(candidates).clone();
         (ca.roots, ca.rotation) = (root::pem(self.roots()), rotation);

@@ -5,6 +5,7 @@
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
 
 use api::certificates::{CLUSTER_TRUST_BUNDLE, ClusterTrustBundleSpec, GROUP, VERSIONS};
 use api::podcert::{Signer, TRUST_BUNDLES};
@@ -27,6 +28,8 @@ pub(super) struct Publisher {
     map: Cache<Value>,
     bundle_api: OptionalApi,
     bundles: Cache<Value>,
+    /// The account has no right to publish, so no rotation waits for it.
+    pub(super) is_idle: AtomicBool,
 }
 
 impl Publisher {
@@ -41,6 +44,7 @@ impl Publisher {
             map: cache(queue.clone()),
             bundle_api: OptionalApi::new(&context.client, GROUP, CLUSTER_TRUST_BUNDLE, &VERSIONS),
             bundles: cache(queue.clone()),
+            is_idle: AtomicBool::new(false),
             queue,
         });
         let member = publisher.clone();
@@ -71,7 +75,7 @@ impl Publisher {
     }
 
     fn lagging(&self, ca: &Ca) -> Vec<String> {
-        if !self.domains.contains(&ca.label) {
+        if self.is_idle.load(Ordering::Relaxed) || !self.domains.contains(&ca.label) {
             return Vec::new();
         }
         let behind = |(key, wanted): (Key, Value)| {

@@ -14,6 +14,7 @@ mod reconciler;
 #[cfg(test)]
 mod tests;
 
+use std::sync::atomic::Ordering;
 use std::time::Duration;
 
 use common::ApiError;
@@ -102,7 +103,7 @@ pub(crate) async fn run(term: &Term<'_>, flags: &Flags) {
         (term.queue("podcertificate"), term.queue("trustbundle"));
     let requests = Reconciler::new(term.context.clone(), flags.clone(), request_queue);
     let bundles = Publisher::new(term.context, flags, &term.process.namespace, bundle_queue);
-    if shutdown.run_until_cancelled(await_rights(term, flags)).await.is_none() {
+    if shutdown.run_until_cancelled(await_rights(term, flags, &bundles)).await.is_none() {
         return;
     }
     let sign = async {
@@ -119,7 +120,7 @@ pub(crate) async fn run(term: &Term<'_>, flags: &Flags) {
 }
 
 /// Where the signer was asked for, start-up has seen to them.
-async fn await_rights(term: &Term<'_>, flags: &Flags) {
+async fn await_rights(term: &Term<'_>, flags: &Flags, bundles: &Publisher) {
     let (rights, mut said) = (flags.rights(&term.process.namespace), String::new());
     while !flags.is_asked_for()
         && let Err(missing) = preflight::rights(&term.process.client, &rights).await
@@ -130,6 +131,9 @@ async fn await_rights(term: &Term<'_>, flags: &Flags) {
                 "the pod signer is not running, as {said}. If it is not wanted, give --enable-pod-signer=false"
             );
         }
-        sleep(if matches!(missing, Missing::Api(_)) { RIGHTS_RETRY / 10 } else { RIGHTS_RETRY }).await;
+        let is_denied = !matches!(missing, Missing::Api(_));
+        bundles.is_idle.fetch_or(is_denied, Ordering::Relaxed);
+        sleep(if is_denied { RIGHTS_RETRY } else { RIGHTS_RETRY / 10 }).await;
     }
+    bundles.is_idle.store(false, Ordering::Relaxed);
 }

@@ -114,9 +114,15 @@ async fn an_issuer_rolls_to_next_past_a_secret_that_cannot_be_written() -> Resul
     assert!(block.hits() < 12, "{} tries, without backoff", block.hits());
     calendar.set_ahead(SignedDuration::from_hours(1))?;
     assert_eq!(scene.revision("web", 2).await?["issuerKeyID"], publishing["rotation"]["nextIssuerKeyID"]);
+    let reissuing =
+        scene.issuer_status("Reissuing", |status| status["rotation"]["phase"] == "Reissuing").await?;
+    assert_eq!(reissuing["rotation"]["unwrittenTargets"], publishing["rotation"]["unwrittenTargets"]);
     block.remove();
     scene.renew("blocked", "now").await?;
     scene.waiting_in("Retiring").await?;
+    scene
+        .issuer_status("nothing is unwritten", |status| status["rotation"]["unwrittenTargets"].is_null())
+        .await?;
 
     // The ledger is written back if it is lost, and one that is damaged is not written over.
     let ca = Api::<Secret>::namespaced(plane.client()?, Controller::NAMESPACE);
@@ -139,8 +145,11 @@ async fn an_issuer_rolls_to_next_past_a_secret_that_cannot_be_written() -> Resul
     scene.roots_number(&["web", "blocked", "late"], 1).await?;
     config.set(&old, &Value::Null)?;
     logged(&controller, "the root of their key has retired").await?;
+    controller.kill()?;
+    let controller = launch.spawn().await?;
+    controller.wait_until_unready("the root of their key has retired").await?;
     config.set(&new, &Value::Null)?;
-    logged(&controller, "reloaded").await?;
+    controller.wait_until_ready().await?;
     assert_eq!(
         scene.issue("last", json!({})).await?["issuerKeyID"],
         publishing["rotation"]["nextIssuerKeyID"]
