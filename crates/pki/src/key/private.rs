@@ -1,4 +1,4 @@
-//! Private keys held in this process, and their public halves.
+//! Private keys held in this process.
 
 use std::fmt;
 
@@ -9,52 +9,10 @@ use openssl::nid::Nid;
 use openssl::pkey::{Id, PKey, Private};
 use openssl::pkey_ctx::PkeyCtx;
 use openssl::rsa::{Padding, Rsa};
-use x509_parser::oid_registry::OID_SIG_ED25519;
-use x509_parser::prelude::{FromDer, SubjectPublicKeyInfo};
 use zeroize::Zeroizing;
 
-use crate::{Digest, Error, Hash, pem};
-
-/// Below this range keys are weak; above it OpenSSL refuses to verify.
-const RSA_BITS: std::ops::RangeInclusive<u32> = 2048..=16384;
-
-/// A key's algorithm and size.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum KeyKind {
-    /// ECDSA on NIST P-256.
-    P256,
-    /// ECDSA on NIST P-384.
-    P384,
-    /// ECDSA on NIST P-521.
-    P521,
-    /// RSA with a modulus of this many bits.
-    Rsa(u32),
-    /// Ed25519. It signs whole messages and never a digest, so no CA has such a key.
-    Ed25519,
-}
-
-impl KeyKind {
-    /// The hash of matching strength.
-    pub(crate) fn hash(self) -> Hash {
-        match self {
-            Self::P256 | Self::Rsa(..3072) => Hash::Sha256,
-            Self::P384 | Self::Rsa(3072..4096) => Hash::Sha384,
-            Self::P521 | Self::Rsa(4096..) | Self::Ed25519 => Hash::Sha512,
-        }
-    }
-
-    /// The signature algorithm that a CA with this key uses (RFC 5758 and RFC 4055).
-    pub(crate) fn signature_oid(self) -> &'static [u64] {
-        match (self, self.hash()) {
-            (Self::Rsa(_), Hash::Sha256) => &[1, 2, 840, 113549, 1, 1, 11],
-            (Self::Rsa(_), Hash::Sha384) => &[1, 2, 840, 113549, 1, 1, 12],
-            (Self::Rsa(_), Hash::Sha512) => &[1, 2, 840, 113549, 1, 1, 13],
-            (_, Hash::Sha256) => &[1, 2, 840, 10045, 4, 3, 2],
-            (_, Hash::Sha384) => &[1, 2, 840, 10045, 4, 3, 3],
-            (_, Hash::Sha512) => &[1, 2, 840, 10045, 4, 3, 4],
-        }
-    }
-}
+use super::{KeyKind, PublicKey, RSA_BITS};
+use crate::{Digest, Error, pem};
 
 /// How a private key is written.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -76,68 +34,6 @@ impl Encoding {
     /// The one that a key of this kind gets when this one is asked for.
     pub fn for_key(self, kind: KeyKind) -> Self {
         if kind == KeyKind::Ed25519 { Self::Pkcs8 } else { self }
-    }
-}
-
-/// A public key, as the DER of its SubjectPublicKeyInfo.
-#[derive(Clone, Debug, PartialEq, Eq)]
-pub struct PublicKey(pub(crate) Vec<u8>);
-
-impl PublicKey {
-    /// Takes the DER of a SubjectPublicKeyInfo, of a key that we make or sign.
-    pub fn from_der(der: &[u8]) -> Option<Self> {
-        let is_whole = SubjectPublicKeyInfo::from_der(der).is_ok_and(|(rest, _)| rest.is_empty());
-        Some(Self(der.to_vec())).filter(|key| is_whole && key.kind().is_some())
-    }
-
-    /// The DER of its SubjectPublicKeyInfo.
-    pub fn der(&self) -> &[u8] {
-        &self.0
-    }
-
-    /// Its kind, if a CA can sign with it.
-    pub(crate) fn ca_kind(&self) -> Result<KeyKind, Error> {
-        self.kind().filter(|kind| *kind != KeyKind::Ed25519).ok_or(Error::UnsupportedKey)
-    }
-
-    /// `None` for a key that we neither make nor sign with.
-    pub fn kind(&self) -> Option<KeyKind> {
-        let (_, info) = SubjectPublicKeyInfo::from_der(&self.0).ok()?;
-        if info.algorithm.algorithm == OID_SIG_ED25519 {
-            return (info.subject_public_key.data.len() == 32).then_some(KeyKind::Ed25519);
-        }
-        match info.parsed().ok()? {
-            x509_parser::public_key::PublicKey::RSA(rsa) => {
-                let modulus = openssl::bn::BigNum::from_slice(rsa.modulus).ok()?;
-                let bits = u32::try_from(modulus.num_bits()).ok()?;
-                RSA_BITS.contains(&bits).then_some(KeyKind::Rsa(bits))
-            }
-            x509_parser::public_key::PublicKey::EC(_) => {
-                match info.algorithm.parameters.as_ref()?.as_oid().ok()?.to_id_string().as_str() {
-                    "1.2.840.10045.3.1.7" => Some(KeyKind::P256),
-                    "1.3.132.0.34" => Some(KeyKind::P384),
-                    "1.3.132.0.35" => Some(KeyKind::P521),
-                    _ => None,
-                }
-            }
-            _ => None,
-        }
-    }
-
-    /// Whether both are the same key, even if one has a compressed point or spells out its curve.
-    pub fn is(&self, other: &Self) -> bool {
-        let parse = |key: &Self| PKey::public_key_from_der(&key.0);
-        self == other || matches!((parse(self), parse(other)), (Ok(a), Ok(b)) if a.public_eq(&b))
-    }
-
-    /// The identifier of RFC 5280, 4.2.1.2: SHA-1 of the key's bits. It names a key and secures nothing.
-    pub(crate) fn identifier(&self) -> Vec<u8> {
-        let mut hasher = openssl::sha::Sha1::new();
-        match SubjectPublicKeyInfo::from_der(&self.0) {
-            Ok((_, info)) => hasher.update(&info.subject_public_key.data),
-            Err(_) => hasher.update(&self.0),
-        }
-        hasher.finish().to_vec()
     }
 }
 

@@ -1,0 +1,157 @@
+//! One result of a Report: its form on the wire, and how a later finding continues it.
+
+use std::fmt;
+
+use enforcer::Behavior;
+use jiff::Timestamp;
+use serde::de::{IgnoredAny, SeqAccess, Visitor};
+use serde::{Deserialize, Deserializer, Serialize};
+
+use crate::findings::SOURCE;
+use crate::findings::finding::{Finding, Subject, fill};
+
+/// Reads the first `N` items of a list. A tenant can edit a Report, and an empty item is 200 times its text.
+pub(super) fn first<'de, D: Deserializer<'de>, T: Deserialize<'de>, const N: usize>(
+    list: D,
+) -> Result<Vec<T>, D::Error> {
+    struct First<T, const N: usize>(Vec<T>);
+
+    impl<'de, T: Deserialize<'de>, const N: usize> Visitor<'de> for First<T, N> {
+        type Value = Vec<T>;
+
+        fn expecting(&self, formatter: &mut fmt::Formatter) -> fmt::Result {
+            formatter.write_str("a list")
+        }
+
+        fn visit_seq<A: SeqAccess<'de>>(mut self, mut items: A) -> Result<Vec<T>, A::Error> {
+            while self.0.len() < N {
+                let Some(item) = items.next_element()? else { return Ok(self.0) };
+                self.0.push(item);
+            }
+            IgnoredAny.visit_seq(items).map(|_| self.0)
+        }
+    }
+
+    list.deserialize_seq(First::<T, N>(Vec::new()))
+}
+
+/// One of a Report's `results`.
+#[derive(Debug, Default, PartialEq, Deserialize, Serialize)]
+#[serde(default)]
+pub(in crate::findings) struct Entry {
+    source: String,
+    policy: String,
+    rule: String,
+    category: String,
+    pub(super) result: String,
+    scored: bool,
+    message: String,
+    pub(super) timestamp: Instant,
+    #[serde(deserialize_with = "first::<_, _, 1>")]
+    resources: Vec<Reference>,
+    properties: Properties,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Deserialize, Serialize)]
+#[serde(default)]
+pub(super) struct Instant {
+    seconds: i64,
+    nanos: i32,
+}
+
+#[derive(Debug, Default, PartialEq, Deserialize, Serialize)]
+#[serde(default, rename_all = "camelCase")]
+struct Reference {
+    api_version: String,
+    kind: String,
+    namespace: String,
+    name: String,
+    uid: String,
+}
+
+/// Strings that are left out when empty. A map of them would take twice the memory.
+macro_rules! properties {
+    ($($field:ident: $name:literal),*) => {
+        #[derive(Debug, Default, PartialEq, Deserialize, Serialize)]
+        #[serde(default)]
+        struct Properties {
+            $(#[serde(rename = $name, skip_serializing_if = "String::is_empty")] $field: String),*
+        }
+    };
+}
+
+properties! {
+    fingerprint: "fingerprint", count: "count", first: "firstTimestamp", last: "lastTimestamp",
+    enforced: "enforced", behavior: "behavior", target: "target", node: "node", container: "container",
+    owner: "owner", account: "serviceAccount", address: "destIP", host: "destHost", question: "dnsName",
+    comm: "comm", argv: "argv"
+}
+
+impl Entry {
+    pub(super) fn new(finding: &Finding, pod: &Subject, node: &str) -> Self {
+        let is_dns = finding.behavior == Behavior::Dns;
+        // Of one width, so that the order of the text is that of the times.
+        let time = |time: Timestamp| format!("{time:.0}");
+        Self {
+            source: SOURCE.to_owned(),
+            policy: finding.policy.clone(),
+            rule: finding.behavior.name().to_owned(),
+            category: "Runtime Security".to_owned(),
+            result: if is_dns { "warn" } else { "fail" }.to_owned(),
+            scored: true,
+            message: finding.message(),
+            timestamp: Instant { seconds: finding.last.as_second(), nanos: finding.last.subsec_nanosecond() },
+            resources: Reference::deserialize(pod.reference()).into_iter().collect(),
+            properties: Properties {
+                fingerprint: pki::hex(&finding.fingerprint),
+                count: finding.count.to_string(),
+                first: time(finding.first),
+                last: time(finding.last),
+                enforced: finding.enforced.to_string(),
+                behavior: finding.behavior.name().to_owned(),
+                target: finding.target.clone(),
+                node: node.to_owned(),
+                container: finding.container.clone(),
+                owner: pod.owner.clone(),
+                account: pod.account.clone(),
+                address: finding.address.clone(),
+                host: finding.host.clone(),
+                question: if is_dns { finding.target.clone() } else { String::new() },
+                comm: finding.comm.clone(),
+                argv: finding.argv.clone(),
+            },
+        }
+    }
+
+    pub(super) fn fingerprint(&self) -> &str {
+        &self.properties.fingerprint
+    }
+
+    /// Its place in a Report.
+    pub(super) fn order(&self) -> [&str; 4] {
+        [&self.policy, &self.rule, &self.properties.target, &self.properties.fingerprint]
+    }
+
+    pub(super) fn count(&self) -> u64 {
+        self.properties.count.parse().unwrap_or(0)
+    }
+
+    pub(super) fn continue_from(&mut self, earlier: Self) {
+        self.properties.count = self.count().saturating_add(earlier.count()).to_string();
+        self.timestamp = self.timestamp.max(earlier.timestamp);
+        let (now, Properties { first, last, container, argv, .. }) =
+            (&mut self.properties, earlier.properties);
+        if !first.is_empty() && first < now.first {
+            now.first = first;
+        }
+        now.last = last.max(std::mem::take(&mut now.last));
+        fill(&mut now.container, container);
+        fill(&mut now.argv, argv);
+    }
+
+    /// As the API server stores it, which writes three more characters as `\u00XX`.
+    pub(super) fn bytes(&self) -> usize {
+        let text = serde_json::to_string(self).unwrap_or_default();
+        text.len() + 5 * text.matches(['<', '>', '&']).count()
+    }
+}
