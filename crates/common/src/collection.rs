@@ -4,12 +4,13 @@ use std::fmt;
 use std::sync::Arc;
 
 use axum::http::header::{CONTENT_TYPE, HeaderValue};
-use kube::api::{ApiResource, DeleteParams, Patch, PatchParams, PostParams, Preconditions};
+use kube::api::{ApiResource, DeleteParams, GetParams, Patch, PatchParams, PostParams, Preconditions};
 use kube::core::{GroupVersionKind, Request};
 use kube::{Api, Client, Resource};
+use serde::Serialize;
 use serde_json::{Value, json};
 
-use crate::{Any, ApiError, Attempt, Key, Object};
+use crate::{Any, ApiError, Attempt, Key, Object, raw};
 
 /// Which objects a list or a watch takes. An empty field narrows nothing.
 #[derive(Clone, Debug, Default)]
@@ -115,13 +116,8 @@ impl Collection {
     }
 
     async fn post(&self, key: &Key, body: &Value, dry_run: bool) -> Result<Object<Any>, ApiError> {
-        let requests = Request::new(self.api(key.namespace()).resource_url());
-        let params = PostParams { dry_run, field_manager: None };
-        let outcome = match requests.create(&params, body.to_string().into_bytes()) {
-            Ok(request) => self.client.request(request).await,
-            Err(error) => Err(kube::Error::BuildRequest(error)),
-        };
-        outcome.attempt("create", self.describe(key))
+        let request = raw::create(self.api(key.namespace()).resource_url(), body, dry_run);
+        raw::send(&self.client, request).await.attempt("create", self.describe(key))
     }
 
     /// Sends a merge patch. If that names a `resourceVersion`, any other is a conflict.
@@ -134,16 +130,13 @@ impl Collection {
     pub async fn edit(&self, key: &Key, version: &str, steps: &[Value]) -> Result<Object<Any>, ApiError> {
         let guard = json!({ "op": "replace", "path": "/metadata/resourceVersion", "value": version });
         let steps: Vec<_> = steps.iter().chain([&guard]).collect();
-        let requests = Request::new(self.api(key.namespace()).resource_url());
-        let outcome = match requests.patch(key.name(), &PatchParams::default(), &Patch::Merge(steps)) {
-            Ok(mut request) => {
-                let json_patch = HeaderValue::from_static("application/json-patch+json");
-                request.headers_mut().insert(CONTENT_TYPE, json_patch);
-                self.client.request(request).await
-            }
-            Err(error) => Err(kube::Error::BuildRequest(error)),
-        };
-        outcome.attempt("update", self.describe(key))
+        let mut request = self.requests(key).patch(key.name(), &PatchParams::default(), &Patch::Merge(steps));
+        if let Ok(request) = &mut request {
+            request
+                .headers_mut()
+                .insert(CONTENT_TYPE, HeaderValue::from_static("application/json-patch+json"));
+        }
+        raw::send(&self.client, request).await.attempt("update", self.describe(key))
     }
 
     /// Creates or mends one by server-side apply, as `manager`, taking over fields that others own.
@@ -180,16 +173,9 @@ impl Collection {
 
     /// Posts to a subresource, such as a ServiceAccount's `token`.
     pub async fn create_part(&self, key: &Key, part: &str, body: &Value) -> Result<Object<Any>, ApiError> {
-        let requests = Request::new(self.api(key.namespace()).resource_url());
-        let outcome = match requests.create_subresource(
-            part,
-            key.name(),
-            &PostParams::default(),
-            body.to_string().into(),
-        ) {
-            Ok(request) => self.client.request(request).await,
-            Err(error) => Err(kube::Error::BuildRequest(error)),
-        };
+        let (params, body) = (PostParams::default(), body.to_string().into_bytes());
+        let request = self.requests(key).create_subresource(part, key.name(), &params, body);
+        let outcome = raw::send(&self.client, request).await;
         outcome.attempt(&format!("create a {part} for"), self.describe(key))
     }
 
@@ -198,6 +184,31 @@ impl Collection {
         let (api, params) = (self.api(key.namespace()), PatchParams::default());
         let outcome = api.patch_subresource(part, key.name(), &params, &Patch::Merge(patch)).await;
         outcome.attempt(&format!("write the {part} of"), self.describe(key))
+    }
+
+    /// Reads one as JSON text, for a caller that bounds what it keeps of a large object.
+    pub async fn read_text(&self, key: &Key) -> Result<Option<String>, ApiError> {
+        let request = self.requests(key).get(key.name(), &GetParams::default());
+        match raw::send_for_text(&self.client, request).await.attempt("read", self.describe(key)) {
+            Err(error) if error.is_not_found() => Ok(None),
+            outcome => outcome.map(Some),
+        }
+    }
+
+    /// Creates a large object if it `is_new`, and otherwise sends it as a merge patch. `body` is dropped before
+    /// it is sent, and the reply is not parsed.
+    pub async fn write_large(&self, key: &Key, is_new: bool, body: impl Serialize) -> Result<(), ApiError> {
+        let request = if is_new {
+            raw::create(self.api(key.namespace()).resource_url(), &body, false)
+        } else {
+            self.requests(key).patch_metadata(key.name(), &PatchParams::default(), &Patch::Merge(&body))
+        };
+        drop(body);
+        raw::send_for_text(&self.client, request).await.map(drop).attempt("write", self.describe(key))
+    }
+
+    fn requests(&self, key: &Key) -> Request {
+        Request::new(self.api(key.namespace()).resource_url())
     }
 
     fn describe(&self, key: &Key) -> impl fmt::Display {

@@ -20,6 +20,7 @@ mod optional;
 mod paging;
 pub mod preflight;
 pub mod process;
+mod raw;
 pub mod secret;
 mod watching;
 pub mod workqueue;

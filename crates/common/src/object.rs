@@ -9,14 +9,14 @@ use std::fmt;
 use std::marker::PhantomData;
 
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::{OwnerReference, Time};
-use kube::api::{ApiResource, ObjectMeta, Patch, PatchParams, PostParams};
-use kube::core::{DynamicResourceScope, Request};
+use kube::api::{ApiResource, ObjectMeta, Patch, PatchParams};
+use kube::core::DynamicResourceScope;
 use kube::{Api, Client, Resource};
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Deserializer};
 use serde_json::Value;
 
-use crate::{ApiError, Attempt, Key};
+use crate::{ApiError, Attempt, Key, raw};
 
 /// An object of kind `K`: the metadata that the API server vouches for, and the rest as plain JSON.
 ///
@@ -109,12 +109,8 @@ impl<K: Kind, Spec: Clone + Default + DeserializeOwned, Status: Clone + Default 
 
     /// Creates one from `body`, which holds its name. It is a conflict if one exists.
     pub async fn create(client: &Client, key: &Key, body: &Value) -> Result<Self, ApiError> {
-        let requests = Request::new(Self::api(client, key.namespace()).resource_url());
-        let outcome = match requests.create(&PostParams::default(), body.to_string().into_bytes()) {
-            Ok(request) => client.request(request).await,
-            Err(error) => Err(kube::Error::BuildRequest(error)),
-        };
-        outcome.attempt("create", Self::describe(key))
+        let request = raw::create(Self::api(client, key.namespace()).resource_url(), body, false);
+        raw::send(client, request).await.attempt("create", Self::describe(key))
     }
 
     /// Sends a merge patch. If that names a `resourceVersion`, any other is a conflict.

@@ -1,7 +1,6 @@
 //! A list and watch that never ends, and keeps nothing.
 
 use std::fmt::Debug;
-use std::pin::pin;
 use std::time::Duration;
 
 use futures::StreamExt;
@@ -28,7 +27,8 @@ pub async fn watch<R: Resource + Clone + DeserializeOwned + Debug + Send + 'stat
     (config.label_selector, config.field_selector) = selection.selectors();
     let url = api.resource_url();
     'list: loop {
-        let mut events = pin!(watcher(api.clone(), config.clone()).default_backoff());
+        // Boxed, since it is large and a debug build copies a future through every frame above it.
+        let mut events = Box::pin(watcher(api.clone(), config.clone()).default_backoff());
         let mut patience = PAGE_TIMEOUT;
         while let Ok(Some(event)) = tokio::time::timeout(patience, events.next()).await {
             match event {

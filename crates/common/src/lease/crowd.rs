@@ -4,7 +4,7 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicU32, Ordering};
 use std::time::Duration;
 
-use super::{LEASE_SECONDS, RENEW_DEADLINE, RETRY_PERIOD};
+use super::election::{LEASE_SECONDS, RENEW_DEADLINE, RETRY_PERIOD};
 
 /// The annotation by which the leader tells the size of its [`Crowd`].
 pub(super) const CANDIDATES: &str = "kubetrust.io/candidates";

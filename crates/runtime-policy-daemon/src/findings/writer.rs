@@ -3,12 +3,10 @@
 use std::sync::Mutex;
 use std::time::Duration;
 
-use common::{ApiError, Attempt, Key, Object, lock};
+use common::{ApiError, Attempt, Collection, Key, Object, lock};
 use futures::stream::{self, StreamExt};
 use k8s_openapi::api::core::v1::Pod;
 use kube::Client;
-use kube::api::{GetParams, Patch, PatchParams, PostParams};
-use kube::core::{Request, request};
 use serde::de::IgnoredAny;
 use tokio::time::timeout;
 use tracing::warn;
@@ -94,16 +92,11 @@ impl Writer<'_> {
     }
 
     async fn write(&self, key: &Key, unwritten: &Unwritten) -> Result<Outcome, ApiError> {
-        let (group, version, plural) = (crd::GROUP, crd::VERSION, crd::PLURAL);
-        let requests =
-            Request::new(format!("/apis/{group}/{version}/namespaces/{}/{plural}", key.namespace()));
-        let (pod, what) = (&unwritten.pod, format!("Report {key}"));
-        let text = self.send(requests.get(key.name(), &GetParams::default())).await;
-        let stored = text.and_then(|text| Stored::parse(&text, pod).map_err(kube::Error::SerdeError));
-        let stored = match stored.attempt("read", &what) {
-            Err(error) if error.is_not_found() => Stored::Missing,
-            stored => stored?,
-        };
+        let (pod, reports) =
+            (&unwritten.pod, Collection::new(self.client, crd::GROUP, crd::VERSION, crd::KIND));
+        let stored =
+            reports.read_text(key).await?.map_or(Ok(Stored::Missing), |text| Stored::parse(&text, pod));
+        let stored = stored.map_err(kube::Error::SerdeError).attempt("read Report", key)?;
         match stored {
             Stored::Foreign => return Ok(Outcome::Foreign),
             Stored::Missing | Stored::Namesake { .. } if !self.exists(pod).await? => {
@@ -112,15 +105,9 @@ impl Writer<'_> {
             _ => {}
         }
         let is_new = stored == Stored::Missing;
-        let report = Report::new(stored, unwritten, self.node);
-        let request = if is_new {
-            let body = serde_json::to_vec(&report).map_err(request::Error::SerializeBody);
-            body.and_then(|body| requests.create(&PostParams::default(), body))
-        } else {
-            requests.patch_metadata(key.name(), &PatchParams::default(), &Patch::Merge(&report))
-        };
-        let totals = { report }.totals;
-        self.send(request).await.attempt("write", &what)?;
+        let mut report = Report::new(stored, unwritten, self.node);
+        let totals = std::mem::take(&mut report.totals);
+        reports.write_large(key, is_new, report).await?;
         Ok(Outcome::Written(totals))
     }
 
@@ -128,9 +115,5 @@ impl Writer<'_> {
     async fn exists(&self, pod: &Subject) -> Result<bool, ApiError> {
         let live = Object::<Pod, IgnoredAny, IgnoredAny>::read(self.client, &pod.key).await?;
         Ok(live.is_some_and(|live| live.metadata.uid.as_ref() == Some(&pod.uid)))
-    }
-
-    async fn send(&self, request: Result<http::Request<Vec<u8>>, request::Error>) -> kube::Result<String> {
-        self.client.request_text(request.map_err(kube::Error::BuildRequest)?).await
     }
 }

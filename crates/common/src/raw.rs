@@ -1,0 +1,24 @@
+//! Requests that kube's `Api` cannot make: a body of another type than the reply, or a reply left as text.
+
+use kube::Client;
+use kube::api::PostParams;
+use kube::core::{Request, request};
+use serde::Serialize;
+use serde::de::DeserializeOwned;
+
+/// What kube's builder gives.
+pub(crate) type Built = Result<axum::http::Request<Vec<u8>>, request::Error>;
+
+pub(crate) async fn send<R: DeserializeOwned>(client: &Client, request: Built) -> kube::Result<R> {
+    client.request(request.map_err(kube::Error::BuildRequest)?).await
+}
+
+pub(crate) async fn send_for_text(client: &Client, request: Built) -> kube::Result<String> {
+    client.request_text(request.map_err(kube::Error::BuildRequest)?).await
+}
+
+/// A create of `body` among the objects at `url`.
+pub(crate) fn create(url: &str, body: &impl Serialize, dry_run: bool) -> Built {
+    let body = serde_json::to_vec(body).map_err(request::Error::SerializeBody)?;
+    Request::new(url).create(&PostParams { dry_run, field_manager: None }, body)
+}
