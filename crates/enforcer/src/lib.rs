@@ -18,6 +18,8 @@ mod key;
 mod layout;
 mod links;
 mod programs;
+#[cfg(test)]
+mod released;
 mod rules;
 mod self_test;
 mod slots;

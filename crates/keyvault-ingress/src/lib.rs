@@ -16,6 +16,9 @@ mod cluster;
 mod csi;
 mod direct;
 mod events;
+#[cfg(test)]
+#[path = "../../common/fixtures.rs"]
+mod fixtures;
 mod flags;
 mod grants;
 mod held;
@@ -25,6 +28,8 @@ mod names;
 mod owner;
 mod program;
 mod reconciler;
+#[cfg(test)]
+mod released;
 mod report;
 mod rights;
 mod secret;

@@ -13,6 +13,9 @@
 mod attributes;
 mod changes;
 mod csi;
+#[cfg(test)]
+#[path = "../../common/fixtures.rs"]
+mod fixtures;
 mod flags;
 mod manager;
 mod metrics;

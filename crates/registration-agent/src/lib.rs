@@ -14,6 +14,9 @@ mod application;
 mod bootstrap;
 mod controller;
 mod driver;
+#[cfg(test)]
+#[path = "../../common/fixtures.rs"]
+mod fixtures;
 mod flags;
 mod kubeconfig;
 mod link;

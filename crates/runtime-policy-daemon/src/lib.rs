@@ -13,6 +13,9 @@
 
 mod expression;
 mod findings;
+#[cfg(test)]
+#[path = "../../common/fixtures.rs"]
+mod fixtures;
 mod flags;
 mod metrics;
 mod model;

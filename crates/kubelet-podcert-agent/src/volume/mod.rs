@@ -6,6 +6,8 @@
 mod content;
 mod files;
 mod publish;
+#[cfg(test)]
+mod released;
 mod target;
 #[cfg(test)]
 mod tests;

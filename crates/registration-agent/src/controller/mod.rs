@@ -1,6 +1,8 @@
 //! Keeps a working credential in the hub Secret, whatever its driver.
 
 mod applying;
+#[cfg(test)]
+mod released;
 mod standing;
 
 use std::path::PathBuf;

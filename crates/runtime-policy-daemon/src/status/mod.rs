@@ -6,6 +6,8 @@
 
 mod leader;
 mod own_lease;
+#[cfg(test)]
+mod released;
 mod report;
 mod scale;
 mod writer;

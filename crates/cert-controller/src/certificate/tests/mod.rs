@@ -1,6 +1,7 @@
 //! Plans and statuses, on a world of JSON objects that each case patches.
 
 mod formats;
+mod released;
 mod world;
 
 use std::collections::BTreeMap;

@@ -2,6 +2,8 @@
 //!
 //! What must stay true: a root is in `roots` before its CA signs, and stays until all that it signed has ended.
 
+#[cfg(test)]
+mod released;
 mod root;
 #[cfg(test)]
 mod tests;

@@ -2,6 +2,7 @@
 
 mod compiling;
 mod evaluating;
+mod released;
 mod restarting;
 mod services;
 
