@@ -13,6 +13,7 @@ CLUSTER = "$$CARGO_TARGET_DIR/debug/cluster"
 
 .PHONY: help demo up down test test-unit test-scripts test-kernel test-nodes test-release lint fmt crds
 .PHONY: images push package bench conformance clean
+.PHONY: upgrade-test
 # The targets share .tools and the target folder.
 .NOTPARALLEL:
 
@@ -61,6 +62,9 @@ test-nodes: ## Install the charts on two real nodes, or on the cluster of TEST_K
 
 test-release: ## Check `cargo install` and the images' sizes, on a release build (Linux only)
 	@$(RUN) scripts/test-release
+
+upgrade-test: ## Run the programs of the commit FROM=REV against this tree's, both ways round (Linux only)
+	@$(RUN) scripts/upgrade-test "$$FROM" $(if $(RECORD),--record)
 
 lint: ## Check with rustfmt, shellcheck, helm lint and clippy, and that versions are in step
 	@scripts/setup build rustfmt clippy shellcheck helm

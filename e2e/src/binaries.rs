@@ -1,11 +1,16 @@
 //! Finds the programs that the harness runs, and runs them apart from the user's own cluster.
 
+use std::collections::BTreeMap;
 use std::env;
 use std::os::unix::fs::PermissionsExt;
 use std::path::{self, Path, PathBuf};
 use std::process::{Command, Stdio};
+use std::sync::Mutex;
 
 use anyhow::{Context, Result, ensure};
+use common::lock;
+
+static SUBSTITUTES: Mutex<BTreeMap<String, Option<PathBuf>>> = Mutex::new(BTreeMap::new());
 
 /// The root of the repository that this was built from.
 pub fn repository() -> &'static Path {
@@ -25,8 +30,18 @@ pub fn tool(name: &str) -> Result<PathBuf> {
     Ok(path::absolute(found)?)
 }
 
+/// Has [`built`] answer `file` for `name`, or with `None` this build's again. This holds for the whole process,
+/// so it is not for tests, which run side by side.
+pub fn substitute(name: &str, file: Option<PathBuf>) {
+    lock(&SUBSTITUTES).insert(name.to_owned(), file);
+}
+
 /// One of our programs, from the same Cargo build as the running executable.
 pub fn built(name: &str) -> Result<PathBuf> {
+    if let Some(file) = lock(&SUBSTITUTES).get(name).cloned().flatten() {
+        ensure!(is_executable(&file), "{} is not a program", file.display());
+        return Ok(file);
+    }
     let running = env::current_exe().context("cannot locate the running executable")?;
     let mut folder = running.parent().context("the running executable has no folder")?;
     if folder.ends_with("deps") {

@@ -44,18 +44,19 @@ impl Hub {
         plane
             .apply_path(binaries::repository().join("charts/registration-approver/files/policy.yaml"))
             .await?;
-        let command = || {
-            let mut command = approver(&plane, Self::NAMESPACE)?;
-            let user = format!("system:serviceaccount:{}:{ACCOUNT}", Self::NAMESPACE);
-            command.args(["--disable-leader-election", "--auto-approved-csr-users", &user]).args(args);
-            Ok(command)
-        };
-        let approver = Program::spawn(&plane, PROGRAM, command).await?;
+        let approver = spawn_listing(&plane, args).await?;
         let listed = bootstrap_kubeconfig(&plane, Self::NAMESPACE).await?;
         let unlisted = bootstrap_kubeconfig(&plane, UNLISTED_NAMESPACE).await?;
         await_policy(&plane).await?;
         approver.wait_until_ready().await?;
         Ok(Self { approver, plane, listed, unlisted })
+    }
+
+    /// Replaces the approver with a new process that has `args` added, and waits until that is ready.
+    pub async fn restart_approver(&mut self, args: &[&str]) -> Result<()> {
+        self.approver.kill()?;
+        self.approver = spawn_listing(&self.plane, args).await?;
+        self.approver.wait_until_ready().await
     }
 
     /// Starts an approver on any control plane, and waits only until it listens.
@@ -72,6 +73,17 @@ impl Hub {
     pub async fn print_bootstrap_kubeconfig(&self) -> Result<Value> {
         bootstrap_kubeconfig(&self.plane, UNLISTED_NAMESPACE).await
     }
+}
+
+/// An approver that lists the first bootstrap account for automatic approval.
+async fn spawn_listing(plane: &ControlPlane, args: &[&str]) -> Result<Program> {
+    let command = || {
+        let mut command = approver(plane, Hub::NAMESPACE)?;
+        let user = format!("system:serviceaccount:{}:{ACCOUNT}", Hub::NAMESPACE);
+        command.args(["--disable-leader-election", "--auto-approved-csr-users", &user]).args(args);
+        Ok(command)
+    };
+    Program::spawn(plane, PROGRAM, command).await
 }
 
 fn approver(plane: &ControlPlane, namespace: &str) -> Result<Command> {
