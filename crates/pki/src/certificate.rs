@@ -5,6 +5,7 @@ use std::net::IpAddr;
 use jiff::Timestamp;
 use x509_parser::prelude::{ASN1Time, FromDer, GeneralName, ParsedExtension, X509Certificate, X509Name};
 
+use crate::constraints::Constraints;
 use crate::{Error, Name, Names, PublicKey, Role, Usages, pem};
 
 /// A certificate's DER, and the fields that decisions depend on.
@@ -16,7 +17,7 @@ pub struct Certificate {
     pub(crate) subject_key_id: Option<Box<[u8]>>,
     pub(crate) authority_key_id: Option<Box<[u8]>>,
     /// `None` if it has no name constraints of any kind.
-    pub(crate) constraints: Option<Box<DnsConstraints>>,
+    pub(crate) constraints: Option<Box<Constraints>>,
     serial: Box<[u8]>,
     common_name: Option<Box<str>>,
     names: Names,
@@ -25,25 +26,6 @@ pub struct Certificate {
     public_key: PublicKey,
     usages: Usages,
     role: Role,
-}
-
-/// The DNS names among a CA's name constraints (RFC 5280, 4.2.1.10).
-#[derive(Clone, Debug)]
-pub(crate) struct DnsConstraints {
-    pub(crate) permitted: Vec<String>,
-    pub(crate) excluded: Vec<String>,
-}
-
-impl DnsConstraints {
-    pub(crate) fn allow(&self, name: &str) -> bool {
-        let is_under = |base: &String| {
-            let is_boundary = |rest: &str| rest.is_empty() || rest.ends_with('.');
-            name.strip_suffix(base.as_str())
-                .is_some_and(|rest| is_boundary(rest) || base.is_empty() || base.starts_with('.'))
-        };
-        (self.permitted.is_empty() || self.permitted.iter().any(is_under))
-            && !self.excluded.iter().any(is_under)
-    }
 }
 
 impl PartialEq for Certificate {
@@ -114,14 +96,7 @@ impl Certificate {
                     }
                 }
                 ParsedExtension::NameConstraints(all) => {
-                    let [permitted, excluded] =
-                        [&all.permitted_subtrees, &all.excluded_subtrees].map(|trees| {
-                            let bases = trees.iter().flatten().map(|tree| name(&tree.base));
-                            bases
-                                .filter_map(|base| if let Name::Dns(base) = base { Some(base) } else { None })
-                                .collect()
-                        });
-                    certificate.constraints = Some(DnsConstraints { permitted, excluded }.into());
+                    certificate.constraints = Some(Constraints::read(all).into());
                 }
                 _ => {}
             }

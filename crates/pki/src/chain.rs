@@ -107,9 +107,15 @@ impl Chain {
         self.path.iter().map(Certificate::not_after).min().unwrap_or(Timestamp::MIN)
     }
 
-    /// Whether the name constraints on the path allow this DNS name. Signing has the last word.
-    pub fn permits_dns(&self, name: &str) -> bool {
+    /// Whether the name constraints on the path allow this name. Signing has the last word, and alone judges
+    /// email addresses.
+    pub fn permits(&self, name: &crate::Name) -> bool {
         self.path.iter().filter_map(|ca| ca.constraints.as_ref()).all(|constraints| constraints.allow(name))
+    }
+
+    /// [`Chain::permits`] for a DNS name.
+    pub fn permits_dns(&self, name: &str) -> bool {
+        self.permits(&crate::Name::Dns(name.to_owned()))
     }
 
     /// Whether `leaf` names the signer by subject and key identifier, and bears its signature.

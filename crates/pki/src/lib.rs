@@ -7,6 +7,7 @@
 mod attribute;
 mod certificate;
 mod chain;
+mod constraints;
 mod digest;
 mod error;
 mod key;

@@ -208,9 +208,8 @@ fn a_chain_that_clients_would_refuse_does_not_load() {
     }
 }
 
-#[test]
 #[expect(deprecated, reason = "the only way to write name constraints with this binding")]
-fn name_constraints_are_kept() {
+fn constrained(constraints: &str) -> Ca {
     let key = p256();
     let pkey = PKey::private_key_from_pem(key.to_pem().unwrap().as_bytes()).unwrap();
     let model = X509::from_der(&ca_template("root").self_sign(&key).unwrap().der).unwrap();
@@ -221,14 +220,17 @@ fn name_constraints_are_kept() {
     builder.set_not_before(model.not_before()).unwrap();
     builder.set_not_after(&openssl::asn1::Asn1Time::from_str("99991231235959Z").unwrap()).unwrap();
     builder.set_pubkey(&pkey).unwrap();
-    for (name, value) in [("basicConstraints", "CA:TRUE"), ("nameConstraints", "permitted;DNS:corp.example")]
-    {
+    for (name, value) in [("basicConstraints", "CA:TRUE"), ("nameConstraints", constraints)] {
         builder.append_extension(X509Extension::new(None, None, name, value).unwrap()).unwrap();
     }
     builder.sign(&pkey, openssl::hash::MessageDigest::sha256()).unwrap();
     let certificate = Certificate::from_der(&builder.build().to_der().unwrap()).unwrap();
-    let ca = Ca { key, chain: Chain::build(certificate, &[], &[]).unwrap() };
+    Ca { key, chain: Chain::build(certificate, &[], &[]).unwrap() }
+}
 
+#[test]
+fn name_constraints_are_kept() {
+    let ca = constrained("permitted;DNS:corp.example");
     assert!(ca.chain.not_after().duration_since(at("9999-01-01T00:00:00Z")) > SignedDuration::ZERO);
     assert!(ca.sign(&leaf_template(&["web.corp.example"]), &p256()).is_ok());
     assert!(matches!(ca.sign(&leaf_template(&["web.example"]), &p256()), Err(Error::NotPermitted(_))));
@@ -304,12 +306,32 @@ fn no_damaged_byte_panics_or_passes_as_signed() {
 }
 
 #[test]
-fn dns_constraints_cover_whole_labels() {
-    let list = |bases: &[&str]| bases.iter().map(|base| (*base).to_owned()).collect();
-    let rules = certificate::DnsConstraints {
-        permitted: list(&["a.test", ".b.test"]),
-        excluded: list(&["no.a.test"]),
-    };
-    let names = ["a.test", "x.a.test", "x.b.test", "xa.test", "b.test", "x.no.a.test"];
-    assert_eq!(names.map(|name| rules.allow(name)), [true, true, true, false, false, false]);
+fn a_chain_permits_the_names_that_it_would_sign() {
+    for (constraints, allowed, refused) in [
+        (
+            "permitted;DNS:a.test,permitted;DNS:.b.test,excluded;DNS:no.a.test",
+            "a.test x.a.test x.b.test 10.0.0.1 spiffe://td/a",
+            "xa.test b.test x.no.a.test",
+        ),
+        (
+            "permitted;IP:10.1.0.0/255.255.0.0,excluded;IP:10.1.2.0/255.255.254.0",
+            "10.1.0.7 10.1.4.0 a.test",
+            "10.2.0.7 10.1.3.255 fd00::7",
+        ),
+        ("excluded;IP:0.0.0.0/0.0.0.0,excluded;IP:fd00::/ffff::", "fd01::7 a.test", "10.1.0.7 fd00::7"),
+        (
+            "permitted;URI:A.test,permitted;URI:.b.test,excluded;URI:no.b.test",
+            "spiffe://a.test/x https://A.TEST:8443/x spiffe://x.b.test/x spiffe://x.no.b.test/x c.test",
+            "spiffe://x.a.test/x spiffe://b.test/x spiffe://no.b.test/x spiffe://c.test/a.test",
+        ),
+    ] {
+        let ca = constrained(constraints);
+        for (names, want) in [(allowed, true), (refused, false)] {
+            for name in names.split(' ') {
+                let permits = ca.chain.permits(&Name::parse(name).unwrap());
+                let signs = ca.sign(&leaf_template(&[name]), &p256()).is_ok();
+                assert_eq!((permits, signs), (want, want), "{name} under {constraints}");
+            }
+        }
+    }
 }
