@@ -1,5 +1,7 @@
 //! Whether a request asks only for names that are its ServiceAccount's own.
 
+use std::net::IpAddr;
+
 use api::podcert::Signer;
 use common::Key;
 use jiff::{SignedDuration, Timestamp};
@@ -76,11 +78,15 @@ fn lists(issuer: &Issuer, profile: &String) -> bool {
 
 fn check(seen: &Observed<'_>, offer: &Offer<'_>) -> Result<(), String> {
     let Observed { request, account, surroundings, .. } = seen;
-    let mut own = own_names(seen);
+    let mut own = own_names(seen, |ip| offer.policy.has_in_range(ip));
     own.extend(
         offer.spec.spiffe.iter().map(|it| spiffe_id(&it.trust_domain, account.namespace(), account.name())),
     );
     let foreign = |name: &dyn std::fmt::Display| {
+        let name = name.to_string();
+        if own_names(seen, |_| true).iter().any(|own| own.to_string() == name) {
+            return format!("\"{name}\" stands for a pod's address outside allowedIPRanges");
+        }
         format!("\"{name}\" is not a name of ServiceAccount {account} or its pods")
     };
     for name in request.subject.iter().flat_map(|subject| &subject.common_names) {
@@ -112,12 +118,14 @@ fn check(seen: &Observed<'_>, offer: &Offer<'_>) -> Result<(), String> {
     by_policy.map_err(|violation| violation.detail())
 }
 
-/// A Service's `externalName` and `externalIPs` never count, since tenants choose them freely.
-fn own_names(seen: &Observed<'_>) -> Vec<Name> {
+/// A Service's `externalName` and `externalIPs` never count, since tenants choose them freely. A pod's address is
+/// its node's word, so it gives no name of any kind unless it is in range.
+fn own_names(seen: &Observed<'_>, is_in_range: impl Fn(&IpAddr) -> bool) -> Vec<Name> {
     let (domain, mut names) = (seen.cluster_domain, seen.always_allowed.as_slice().to_vec());
     for pod in seen.pods.iter().filter(|pod| !pod.is_finished && !pod.is_mirror) {
         names.extend(pod.host_names(domain));
-        for address in &pod.addresses {
+        let counts = |text: &&String| text.parse().is_ok_and(|ip: IpAddr| is_in_range(&ip.to_canonical()));
+        for address in pod.addresses.iter().filter(counts) {
             let host = format!("{}.{}.pod.{domain}", address.replace(['.', ':'], "-"), pod.key.namespace());
             names.extend([address, &host].into_iter().filter_map(|name| Name::parse(name).ok()));
         }

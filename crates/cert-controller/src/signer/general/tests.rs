@@ -53,6 +53,9 @@ fn an_account_has_the_names_of_its_live_pods() {
         ("10.0.0.1", &issuer(json!({ "policy": {} })), "Deny"),
         ("10.0.0.1", &ranged("10.0.0.0/31"), "Approve"),
         ("10.0.0.1", &ranged("10.0.0.2/31"), "Deny"),
+        ("fd00--7.shop.pod.c", &ranged("fd00::/64"), "Approve"),
+        ("fd00--7.shop.pod.c", &ranged("fd01::/64"), "Deny"),
+        ("fd00::7", &ranged("fd01::/64"), "Deny"),
         ("localhost", &issuer(json!({ "profiles": ["client"] })), "Deny"),
         ("localhost", &json!({ "issuers": { "a": { "policy": { "allowedDNSNames": [] } } } }), "Approve"),
         ("localhost", &issuer(json!({ "profiles": ["peer", "absent"] })), "Wait"),
@@ -61,6 +64,11 @@ fn an_account_has_the_names_of_its_live_pods() {
         let got = judge(name, changes);
         assert!(format!("{got:?}").starts_with(want), "{name} {changes}: {got:?}");
     }
+    let outside = judge("fd00--7.shop.pod.c", &ranged("10.0.0.0/8"));
+    assert!(
+        matches!(&outside, Judgement::Deny(why) if why.contains("outside allowedIPRanges")),
+        "{outside:?}"
+    );
     for user in ["system:node:n", "system:serviceaccount:shop", "system:serviceaccount:shop:a,b=c", "admin"] {
         assert_eq!(approval::account(user), None);
     }
