@@ -17,16 +17,11 @@ spec:
         operations: [CREATE, UPDATE]
         resources: [certificates]
         scope: "*"
+      # Bindings are left alone: nodes cannot bind, and some schedulers copy a Pod's annotations to its Binding.
       - apiGroups: [""]
         apiVersions: ["*"]
         operations: [UPDATE]
         resources: [pods, pods/status]
-        scope: "*"
-      # The API server copies a Binding's annotations to its Pod.
-      - apiGroups: [""]
-        apiVersions: ["*"]
-        operations: [CREATE]
-        resources: [bindings, pods/binding]
         scope: "*"
   variables:
     - name: controller

@@ -6,6 +6,7 @@ use std::time::Duration;
 
 use common::workqueue::Next;
 use common::{ApiError, Attempt, Key, lock};
+use jiff::SignedDuration;
 use k8s_openapi::ByteString;
 use k8s_openapi::api::admissionregistration::v1::{MutatingWebhook, MutatingWebhookConfiguration};
 use kube::Api;
@@ -20,7 +21,7 @@ use crate::term::Term;
 const KIND: &str = "MutatingWebhookConfiguration";
 const WEBHOOK: &str = "pods.kubeca.effectivesecurity";
 /// The rights that kubeca's manifests grant allow no watch.
-const CHECK_INTERVAL: Duration = Duration::from_secs(60);
+const CHECK_INTERVAL: SignedDuration = SignedDuration::from_mins(1);
 const FIRST_BACKOFF: Duration = Duration::from_millis(250);
 /// Labelled Pods are refused meanwhile.
 const LONGEST_BACKOFF: Duration = Duration::from_secs(10);
@@ -89,7 +90,7 @@ impl Keeper {
             info!("wrote the caBundle of {what}");
         }
         lock(&self.published).clone_from(&ca.roots);
-        Ok(Next::After(CHECK_INTERVAL))
+        Ok(Next::At(self.context.clock.now() + CHECK_INTERVAL))
     }
 }
 

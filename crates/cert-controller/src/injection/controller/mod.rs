@@ -29,6 +29,10 @@ use crate::term::Term;
 
 /// The ValidatingAdmissionPolicy, and its binding, that keep others from writing a Pod's Certificate.
 const POLICY: &str = "kubetrust-pod-injection";
+/// What the log says of a time without it.
+const UNGUARDED: &str = "Meanwhile a Pod's Certificate takes no other issuer or profile and no new san name. But a \
+    node can still rewrite its Pods' annotations, which count for a new Certificate, for lifetimes, and in full once \
+    the policy is in force";
 
 pub(super) fn rights() -> Vec<Right> {
     vec![Right::to::<Pod>(&["list", "watch"]), Right::to::<Certificate>(&["create", "patch"])]
@@ -73,13 +77,15 @@ pub(super) async fn run(term: &Term<'_>, flags: &Flags) {
     }
 }
 
-/// kubeca's RBAC has no rights to policies, and only issuers that use the placeholder need them.
+/// kubeca's RBAC has no rights to policies, and Pods get their Certificates without them.
 async fn can_watch_policy(process: &Process, pods: &Pods) -> bool {
     if !pods.needs_policy() {
         return false;
     }
     let missing = lacking(process, &admission::rights(POLICY)).await;
-    missing.inspect(|missing| warn!("${{SERVICE_ACCOUNT}} matches no Certificate, as {missing}")).is_none()
+    missing
+        .inspect(|missing| warn!("${{SERVICE_ACCOUNT}} matches no Certificate, as {missing}. {UNGUARDED}"))
+        .is_none()
 }
 
 async fn lacking(process: &Process, rights: &[Right]) -> Option<Missing> {

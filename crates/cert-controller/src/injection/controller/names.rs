@@ -27,7 +27,7 @@ pub(super) fn allowed(seen: &Observed<'_>, wish: &Wish) -> Option<Names> {
         profile.excluded_kind(name).is_none()
             && judge.check(name).is_ok()
             && profile.check_names(None, &Names::from_iter([name.clone()])).is_ok()
-            && !matches!(name, Name::Dns(name) if !offer.ca.chain.permits_dns(name))
+            && offer.ca.chain.permits(name)
     };
     Some(with_wish(wish, derived(seen).filter(is_allowed)))
 }

@@ -7,9 +7,10 @@ use common::Key;
 use common::metadata::refers_to;
 use jiff::Timestamp;
 use k8s_openapi::api::core::v1;
+use pki::{Name, Names};
 
-use super::names;
 use super::pod::{Pod, Wish};
+use super::{POLICY, names};
 use crate::ca::Authority;
 use crate::certificate::Declared;
 use crate::cluster::{Namespace, Service};
@@ -28,6 +29,8 @@ pub(super) struct Observed<'a> {
     pub(super) trust_domains: Vec<String>,
     pub(super) authority: Arc<Authority>,
     pub(super) cluster_domain: &'a str,
+    /// Whether the admission policy is in force, or waived. Otherwise the Pod's node may have written the wish.
+    pub(super) trusts_annotations: bool,
     pub(super) now: Timestamp,
 }
 
@@ -84,13 +87,37 @@ fn update(seen: &Observed<'_>, wish: &Wish, declared: &Declared) -> Plan {
             wish.secret
         ));
     }
+    if !seen.trusts_annotations
+        && let Some(annotation) = widening(wish, &declared.spec)
+    {
+        return Plan::Refuse(format!(
+            "{annotation} asks for what Certificate {} lacks, and the Pod's node could have written it: the \
+             admission policy {POLICY} is not known to be in force (cert-controller's log says why); replace the Pod",
+            key.name()
+        ));
+    }
     // While the issuer would sign nothing, the names stay as they are, and the Certificate says why.
     let Some(names) = names::allowed(seen, wish) else { return Plan::Keep };
     match wish.spec(&names) {
+        // The schema needs a name, and we have no right to delete a Certificate.
         _ if names.as_slice().is_empty() && seen.pod.is_finished => Plan::Keep,
         _ if names.as_slice().is_empty() => no_name(seen, wish),
         spec if spec == declared.spec => Plan::Keep,
         spec => Plan::Update(key.clone(), spec.into(), declared.identity.version.clone()),
+    }
+}
+
+/// The annotation that asks for another issuer or profile than `stored` has, or for one more name.
+fn widening(wish: &Wish, stored: &CertificateSpec) -> Option<&'static str> {
+    let lists = [&stored.dns_names, &stored.ip_addresses, &stored.uris, &stored.email_addresses];
+    let held = || lists.into_iter().flatten().filter_map(|text| Name::parse(text).ok());
+    let with_wish = || held().chain(wish.names.as_slice().iter().cloned());
+    if wish.issuer != stored.issuer_ref.name {
+        Some(keys::ISSUER)
+    } else if wish.profile != stored.profile {
+        Some(keys::PROFILE)
+    } else {
+        (Names::from_iter(with_wish()) != Names::from_iter(held())).then_some(keys::SAN)
     }
 }
 

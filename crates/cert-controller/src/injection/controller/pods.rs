@@ -12,8 +12,8 @@ use k8s_openapi::apimachinery::pkg::apis::meta::v1::OwnerReference;
 use kube::Client;
 use tracing::{info, warn};
 
-use super::POLICY;
 use super::pod::{Pod, Stored};
+use super::{POLICY, UNGUARDED};
 use crate::admission::Watched;
 use crate::certificate::Declared;
 use crate::cluster::Cluster;
@@ -102,7 +102,7 @@ impl Pods {
     }
 
     /// What is wrong with the admission policy.
-    fn lapse(&self) -> Option<String> {
+    pub(super) fn lapse(&self) -> Option<String> {
         self.policy.as_ref()?.lapse()
     }
 
@@ -145,17 +145,18 @@ impl Pods {
         );
     }
 
-    /// Has every Pod's Certificate judged again if the policy has lapsed or been mended since it was `said`.
+    /// Has every Pod and its Certificate judged again if the policy has lapsed or been mended since it was `said`.
     fn review(&self, said: &mut Option<String>) {
         let lapse = self.lapse();
         if lapse == *said {
             return;
         }
         match &lapse {
-            Some(why) => warn!("${{SERVICE_ACCOUNT}} matches no Certificate while {why}"),
+            Some(why) => warn!("${{SERVICE_ACCOUNT}} matches no Certificate while {why}. {UNGUARDED}"),
             None => info!("the admission policy {POLICY} is in force"),
         }
         *said = lapse;
+        self.wake(None);
         for (_, pod) in self.cache.all() {
             pod.wish.iter().for_each(|wish| self.wiring.certificates.wake(wish.certificate.clone()));
         }

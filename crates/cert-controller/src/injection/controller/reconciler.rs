@@ -133,6 +133,7 @@ fn observe<'a>(context: &'a Context, key: &'a Key) -> Option<Observed<'a>> {
         trust_domains: issuers.iter().filter_map(|(_, it)| it.trust_domain().map(str::to_owned)).collect(),
         authority: context.authority(),
         cluster_domain: &context.cluster_domain,
+        trusts_annotations: context.pods.lapse().is_none(),
         now: context.clock.now(),
         pod,
     })

@@ -8,7 +8,7 @@ use std::pin::Pin;
 use std::time::Duration;
 
 use anyhow::Result;
-use axum::Router;
+use axum::{Extension, Router};
 use hyper::server::conn::http1;
 use hyper_openssl::SslStream;
 use hyper_util::rt::{TokioIo, TokioTimer};
@@ -64,7 +64,7 @@ pub(super) async fn accept(
         {
             open.remove(crowding).task.abort();
         }
-        let (acceptor, routes) = (acceptors.borrow().clone(), routes.clone());
+        let (acceptor, routes) = (acceptors.borrow().clone(), routes.clone().layer(Extension(peer.ip())));
         let task = tasks.spawn(async move {
             if let Err(error) = converse(stream, acceptor, routes).await {
                 debug!(%peer, "a connection to the webhook failed: {error:#}");

@@ -4,6 +4,7 @@
 //! [`patch`] that mounts the Secret. Anyone on the pod network can call, so the answer depends on nothing but
 //! the request, and time and memory are bounded.
 
+mod body;
 mod identity;
 mod listener;
 mod patch;

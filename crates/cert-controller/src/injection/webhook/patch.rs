@@ -56,6 +56,8 @@ struct Annotations {
 struct Spec {
     volumes: Option<Vec<Volume>>,
     containers: Option<Vec<Container>>,
+    #[serde(rename = "initContainers")]
+    init_containers: Option<Vec<Container>>,
 }
 
 #[derive(Deserialize)]
@@ -118,7 +120,9 @@ fn inject(Pod { metadata, spec }: &Pod, spare_secret: &str) -> Result<Change, St
     let no_annotations = Annotations::default();
     let annotations = metadata.annotations.as_ref().unwrap_or(&no_annotations);
     let path = given(&annotations.mount_path).unwrap_or(DEFAULT_MOUNT_PATH);
-    let containers = spec.containers.as_deref().unwrap_or_default();
+    let chosen: BTreeSet<_> =
+        naming::entries(given(&annotations.containers).unwrap_or_default()).take(MAX_CHOSEN).collect();
+    let containers = targets(spec, &chosen);
     if annotations.mirror.is_some() {
         return Err("a mirror Pod may refer to no Secret".to_owned());
     }
@@ -149,17 +153,26 @@ fn inject(Pod { metadata, spec }: &Pod, spare_secret: &str) -> Result<Change, St
     };
     let volume = volume(spec, &secret, &mut change);
 
-    let chosen: BTreeSet<_> =
-        naming::entries(given(&annotations.containers).unwrap_or_default()).take(MAX_CHOSEN).collect();
-    if let Some(name) = chosen.iter().find(|name| containers.iter().all(|it| it.name != **name)) {
-        change.warnings.push(format!("{}: the Pod has no regular container {name:?}", keys::CONTAINERS));
+    if let Some(name) = chosen.iter().find(|name| containers.iter().all(|(_, _, it)| it.name != **name)) {
+        change.warnings.push(format!("{}: the Pod has no container {name:?}", keys::CONTAINERS));
     }
-    for (at, container) in containers.iter().enumerate() {
-        if chosen.is_empty() || chosen.contains(container.name.as_str()) {
-            mount(at, container, &volume, path, &mut change);
-        }
+    for (list, at, container) in containers {
+        mount(&format!("/spec/{list}/{at}"), container, &volume, path, &mut change);
     }
     Ok(change)
+}
+
+/// The containers that get the mount, each with its list and its place there. An init container must be chosen.
+fn targets<'a>(spec: &'a Spec, chosen: &BTreeSet<&str>) -> Vec<(&'static str, usize, &'a Container)> {
+    let lists = [
+        ("containers", &spec.containers, chosen.is_empty()),
+        ("initContainers", &spec.init_containers, false),
+    ];
+    let targets = lists.into_iter().flat_map(|(list, containers, takes_all)| {
+        let placed = containers.iter().flatten().enumerate().map(move |(at, it)| (list, at, it));
+        placed.filter(move |(_, _, it)| takes_all || chosen.contains(it.name.as_str()))
+    });
+    targets.collect()
 }
 
 /// The name of a volume of the Secret, which is added unless there is one.
@@ -182,7 +195,7 @@ fn volume(spec: &Spec, secret: &str, change: &mut Change) -> String {
     name
 }
 
-fn mount(at: usize, container: &Container, volume: &str, path: &str, change: &mut Change) {
+fn mount(pointer: &str, container: &Container, volume: &str, path: &str, change: &mut Change) {
     let mut present = container.volume_mounts.iter().chain(&container.volume_devices).flatten();
     match present.find(|mount| mount.path.trim_end_matches('/') == path.trim_end_matches('/')) {
         Some(mount) if mount.name == volume => {}
@@ -192,7 +205,7 @@ fn mount(at: usize, container: &Container, volume: &str, path: &str, change: &mu
             keys::MOUNT_PATH
         )),
         None => change.append(
-            &format!("/spec/containers/{at}/volumeMounts"),
+            &format!("{pointer}/volumeMounts"),
             container.volume_mounts.is_some(),
             json!({ "name": volume, "mountPath": path, "readOnly": true }),
         ),

@@ -1,30 +1,21 @@
 //! Answers an AdmissionReview. Every answer allows the Pod.
 
+use std::net::IpAddr;
 use std::sync::Arc;
-use std::time::Duration;
 
-use axum::Router;
 use axum::body::Body;
 use axum::extract::State;
 use axum::http::header::CONTENT_TYPE;
 use axum::response::IntoResponse;
 use axum::routing::post;
-use futures::StreamExt;
+use axum::{Extension, Router};
 use serde::Deserialize;
 use serde_json::{Value, json};
-use tokio::sync::{Semaphore, SemaphorePermit};
-use tokio::time::timeout;
 use tracing::debug;
 
+use super::body::{MAX_BODY_BYTES, Turns};
 use super::patch::{self, Change, Pod};
 
-/// An API server takes requests of up to 3 MiB. What comes after this much is dropped.
-pub(super) const MAX_BODY_BYTES: usize = 4 << 20;
-/// Bodies over this size take turns, so that together they fit in memory.
-const SMALL_BODY_BYTES: usize = 64 << 10;
-const LARGE_BODIES: usize = 4;
-/// An API server has given up by then, unless it was told to wait longer.
-const BODY_TIMEOUT: Duration = Duration::from_secs(10);
 /// An API server may cut a longer one.
 const MAX_WARNING_BYTES: usize = 256;
 const MAX_WARNINGS: usize = 8;
@@ -49,30 +40,19 @@ struct Kind {
     kind: String,
 }
 
+/// Each request must carry its caller's [`IpAddr`] as an extension.
 pub(super) fn routes() -> Router {
-    Router::new().route("/mutate-pod", post(mutate)).with_state(Arc::new(Semaphore::new(LARGE_BODIES)))
+    Router::new().route("/mutate-pod", post(mutate)).with_state(Arc::new(Turns::new()))
 }
 
-async fn mutate(State(turns): State<Arc<Semaphore>>, body: Body) -> impl IntoResponse {
-    let (mut bytes, mut turn) = (Vec::new(), None);
-    // A body that is late or broken is answered like any other that cannot be read.
-    let _ = timeout(BODY_TIMEOUT, read(body, &mut bytes, &turns, &mut turn)).await;
-    ([(CONTENT_TYPE, "application/json")], answer(&bytes, &random_secret()).to_string())
-}
-
-async fn read<'a>(
+async fn mutate(
+    State(turns): State<Arc<Turns>>,
+    Extension(peer): Extension<IpAddr>,
     body: Body,
-    bytes: &mut Vec<u8>,
-    turns: &'a Semaphore,
-    turn: &mut Option<SemaphorePermit<'a>>,
-) {
-    let mut chunks = body.into_data_stream();
-    while let Some(Ok(chunk)) = chunks.next().await {
-        if bytes.len() + chunk.len() > SMALL_BODY_BYTES && turn.is_none() {
-            *turn = turns.acquire().await.ok();
-        }
-        bytes.extend_from_slice(&chunk[..chunk.len().min(MAX_BODY_BYTES - bytes.len())]);
-    }
+) -> impl IntoResponse {
+    // A body that is late or broken is answered like any other that cannot be read.
+    let (bytes, _turn) = turns.read(peer, body).await;
+    ([(CONTENT_TYPE, "application/json")], answer(&bytes, &random_secret()).to_string())
 }
 
 fn random_secret() -> String {

@@ -3,9 +3,10 @@ use api::podcert::Signer;
 use pki::Name;
 use serde_json::{Value, json};
 
+use super::body::MAX_BODY_BYTES;
 use super::identity::{Life, choose};
 use super::listener::most_crowding;
-use super::review::{MAX_BODY_BYTES, answer};
+use super::review::answer;
 use crate::testing::{AUTHORITY, at, merged, span};
 
 const SPARE: &str = "kubeca-k3x9a0qz";
@@ -85,7 +86,7 @@ fn the_secret_and_its_volume_get_names_that_are_free() {
 }
 
 #[test]
-fn only_chosen_regular_containers_whose_path_is_free_get_the_mount() {
+fn only_chosen_containers_whose_path_is_free_get_the_mount() {
     let containers = json!([
         { "name": "app", "volumeMounts": null },
         { "name": "proxy", "volumeMounts": [{ "name": "own", "mountPath": "/etc/tls/" }] },
@@ -96,7 +97,9 @@ fn only_chosen_regular_containers_whose_path_is_free_get_the_mount() {
         (json!({}), vec!["app"], "another volume has its path"),
         (annotated(keys::MOUNT_PATH, "/tls"), vec!["app", "proxy", "disk"], "null"),
         (annotated(keys::CONTAINERS, " app, "), vec!["app"], "null"),
-        (annotated(keys::CONTAINERS, "init"), vec![], "no regular container"),
+        (annotated(keys::CONTAINERS, "init"), vec!["init"], "null"),
+        (annotated(keys::CONTAINERS, "init,app"), vec!["app", "init"], "null"),
+        (annotated(keys::CONTAINERS, "absent"), vec![], "has no container"),
     ] {
         let (got, warnings) = admit(&pod(merged(spec.clone(), &changes)));
         let all =
@@ -117,6 +120,13 @@ fn a_pod_that_cannot_be_served_is_left_as_it_is() {
         (annotated(keys::MOUNT_PATH, &"/a".repeat(40_000)), "mount-path is too long"),
         (annotated(api::pod::MIRROR, ""), "mirror Pod"),
         (json!({ "spec": { "containers": vec![json!({ "name": "a" }); 400] } }), "too many containers"),
+        (
+            merged(
+                annotated(keys::CONTAINERS, "a"),
+                &json!({ "spec": { "initContainers": vec![json!({ "name": "a" }); 400] } }),
+            ),
+            "too many containers",
+        ),
         (json!({ "spec": { "volumes": 7 } }), "cannot be read"),
     ] {
         let given = pod(changes);

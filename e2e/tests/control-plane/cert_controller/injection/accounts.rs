@@ -128,13 +128,12 @@ async fn the_policy_guards_annotations(scene: &Scene<'_>) -> Result<()> {
         pods.patch_status(name, &params, &Patch::Merge(json!({ "status": { "message": "fine" } }))).await?;
         pods.patch(name, &params, &annotate(json!({ "note": "fine" }))).await?;
     }
-    let bind = async |annotations: Value| {
-        let metadata = json!({ "name": "bare", "annotations": annotations });
-        let binding = json!({ "apiVersion": "v1", "kind": "Binding", "metadata": metadata, "target": { "name": "node" } });
-        let path = format!("/api/v1{}/bare/binding", scene.path("pods"));
-        let request = hyper::Request::post(path).header("content-type", "application/json");
-        anyhow::Ok(scene.client.request_text(request.body(binding.to_string().into_bytes())?).await?)
-    };
-    is_refused(bind(json!({ key("san"): "bank.test" })).await, WHY)?;
-    bind(Value::Null).await.map(drop)
+    // Some schedulers copy the Pod's annotations to its Binding.
+    let metadata = json!({ "name": "web", "annotations": pods.get("web").await?.metadata.annotations });
+    let binding =
+        json!({ "apiVersion": "v1", "kind": "Binding", "metadata": metadata, "target": { "name": "node" } });
+    let path = format!("/api/v1{}/web/binding?dryRun=All", scene.path("pods"));
+    let request = hyper::Request::post(path).header("content-type", "application/json");
+    scene.client.request_text(request.body(binding.to_string().into_bytes())?).await?;
+    Ok(())
 }

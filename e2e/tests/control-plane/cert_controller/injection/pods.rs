@@ -8,7 +8,7 @@ use serde_json::{Value, json};
 
 use super::stage::{Stage, WEBHOOK, create, has_names, pod, pods, try_out};
 use crate::cert_controller::key;
-use crate::cert_controller::scene::{Scene, patch};
+use crate::cert_controller::scene::Scene;
 
 const ID: &str = "spiffe://example.org/ns/NS/sa/api";
 
@@ -36,7 +36,7 @@ async fn a_labelled_pod_gets_a_mount_and_a_certificate_that_follows_it() -> Resu
 }
 
 async fn the_patch_only_adds(scene: &Scene<'_>) -> Result<()> {
-    let mut labelled = pod(scene, "rich", json!({ "containers": "app", "mount-path": "/keys" }));
+    let mut labelled = pod(scene, "rich", json!({ "containers": "app,init", "mount-path": "/keys" }));
     let mounts = json!([{ "name": "kubeca-tls", "mountPath": "/own", "readOnly": true, "recursiveReadOnly": "IfPossible" }]);
     labelled["spec"] = json!({
         "serviceAccountName": "api",
@@ -55,6 +55,7 @@ async fn the_patch_only_adds(scene: &Scene<'_>) -> Result<()> {
         json!({ "name": "kubeca-tls-1", "secret": { "secretName": "rich-tls", "defaultMode": 420 } });
     want["spec"]["volumes"].as_array_mut().unwrap().push(volume);
     let mount = json!({ "name": "kubeca-tls-1", "mountPath": "/keys", "readOnly": true });
+    want["spec"]["initContainers"][0]["volumeMounts"] = json!([mount]);
     want["spec"]["containers"][1]["volumeMounts"].as_array_mut().unwrap().push(mount);
     want["metadata"]["annotations"][key("secret-name")] = json!("rich-tls");
     assert_eq!(
@@ -194,9 +195,22 @@ async fn without_the_webhook_pods_are_served_only_if_the_account_has_the_rights(
     asked.wait_until_unready("get, patch on mutatingwebhookconfigurations").await?;
     drop(asked);
 
-    let launch = stage.launch().await?.args(["-enable-leader-election=false", "-new-ca"]);
-    let _controller = launch.start().await?;
+    let launch = stage.launch().await?.arg("-enable-leader-election=false");
+    let controller = launch.clone().arg("-new-ca").start().await?;
     has_names(&scene, "web-tls", &[ID]).await?;
-    patch(&pods(&scene), "web", json!({ "metadata": { "annotations": { key("san"): "web.test" } } })).await?;
+    let events = ["Normal CertificateCreated", "Normal Issued", "Warning InvalidPod"];
+    scene.events("web", &events[..2]).await?;
+
+    // No admission policy keeps a node from doing this.
+    let widen = Patch::Merge(json!({ "metadata": { "annotations": { key("san"): "web.test" } } }));
+    eventually("no earlier policy is in force", || async {
+        Ok(pods(&scene).patch_status("web", &PatchParams::default(), &widen).await?)
+    })
+    .await?;
+    scene.events("web", &events).await?;
+    assert!(scene.certificates.get("web").await?.data["spec"]["dnsNames"].is_null());
+    assert!(controller.logs().contains("a node can still rewrite its Pods' annotations"));
+    drop(controller);
+    let _controller = launch.arg("-no-policy-check").start().await?;
     has_names(&scene, "web-tls", &[ID, "web.test"]).await
 }

@@ -107,6 +107,35 @@ async fn every_replica_answers_any_request_and_renews_its_certificate_after_a_sl
 }
 
 #[tokio::test]
+async fn a_pruned_or_wrong_ca_bundle_is_repaired_after_a_minute() -> Result<()> {
+    let stage = Stage::new().await?;
+    let offset = stage.plane.write_file("offset", "0")?;
+    let launch = stage.launch().await?.args(WEBHOOK).arg("-enable-leader-election=false");
+    let controller =
+        launch.executable("shifted-cert-controller").env("CLOCK_OFFSET_FILE", &offset).start().await?;
+    let scene = stage.scene(Value::Null).await?;
+    stage.route_to(&controller, &scene).await?;
+    let roots = stage.ca_bundle().await?;
+
+    for (minutes, operation) in [(1, "remove"), (2, "replace")] {
+        let steps =
+            json!([{ "op": operation, "path": "/webhooks/0/clientConfig/caBundle", "value": "b2xk" }]);
+        stage
+            .kubectl(&format!(
+                "patch mutatingwebhookconfiguration {CONFIGURATION} --type=json --patch={steps}"
+            ))
+            .await?;
+        fs::rename(stage.plane.write_file("offset", (minutes * 60).to_string())?, &offset)?;
+        let repaired = eventually("the roots are back, and Pods are admitted", || async {
+            ensure!(stage.ca_bundle().await? == roots);
+            try_out(&scene, &pod(&scene, "web", json!({}))).await
+        });
+        controller.explain(repaired.await)?;
+    }
+    Ok(())
+}
+
+#[tokio::test]
 async fn no_pod_is_refused_through_a_root_rotation() -> Result<()> {
     let stage = Stage::new().await?;
     let launch =

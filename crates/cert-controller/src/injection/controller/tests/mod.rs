@@ -11,6 +11,8 @@ use crate::certificate::Declared;
 use crate::cluster::Service;
 use crate::testing::{AUTHORITY, at, issuer, merged, object};
 
+mod narrowing;
+
 static KEY: LazyLock<Key> = LazyLock::new(|| Key::new("shop", "web"));
 const ID: &str = "spiffe://example.org/ns/shop/sa/api";
 
@@ -38,6 +40,7 @@ fn seen(pod_changes: Value, issuer_changes: Value) -> Observed<'static> {
         trust_domains: vec!["example.org".to_owned()],
         authority: Arc::new(AUTHORITY.clone()),
         cluster_domain: "k8s",
+        trusts_annotations: true,
         now: at("12:00:00"),
     }
 }
@@ -70,8 +73,19 @@ fn created(seen: &Observed<'_>) -> (Key, CertificateSpec) {
 }
 
 fn names(seen: &Observed<'_>) -> String {
-    let (_, spec) = created(seen);
+    listed(created(seen).1)
+}
+
+fn listed(spec: CertificateSpec) -> String {
     [spec.dns_names, spec.ip_addresses, spec.uris, spec.email_addresses].concat().join(" ").replace(ID, "ID")
+}
+
+/// What becomes of a Certificate that has `spec`: its new names, or else the plan.
+fn updated(seen: Observed<'_>, spec: &Value) -> String {
+    match plan(&Observed { certificate: Some(certificate(json!({ "spec": spec })).into()), ..seen }) {
+        Plan::Update(_, spec, _) => listed(*spec),
+        other => format!("{other:?}"),
+    }
 }
 
 #[test]
@@ -190,7 +204,6 @@ fn only_the_pods_own_certificate_is_written_and_only_when_it_differs() {
         ("another field", same(), same(), Some(spec(json!({ "commonName": "admin" }))), "Update"),
         ("the issuer is unready", same(), json!({ "issuerLabel": "gone" }), Some(stale.clone()), "Keep"),
         ("so is a new Pod's", same(), json!({ "issuerLabel": "gone" }), None, "Create"),
-        ("a finished Pod's address", finished.clone(), same(), Some(stale.clone()), "Update"),
         ("finished without one", finished, same(), None, "Keep"),
         ("the Pod is going", going.clone(), same(), None, "Keep"),
         ("the Certificate is going", same(), same(), Some(merged(stale, &going)), "Keep"),
