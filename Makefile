@@ -41,7 +41,7 @@ down: ## Stop what `make up` started
 	else echo "No cluster is running."; fi
 
 test: test-scripts ## Run every tier: scripts, unit, control plane, guest and nodes
-	@scripts/setup build cluster helm
+	@scripts/setup build cluster helm lua
 	@$(RUN) scripts/test-rust
 	@$(RUN) scripts/test-kernel --if-possible
 	@$(RUN) scripts/test-nodes --if-possible
@@ -66,12 +66,13 @@ test-release: ## Check `cargo install` and the images' sizes, on a release build
 upgrade-test: ## Run the programs of the commit FROM=REV against this tree's, both ways round (Linux only)
 	@$(RUN) scripts/upgrade-test "$$FROM" $(if $(RECORD),--record)
 
-lint: ## Check with rustfmt, shellcheck, helm lint and clippy, and that versions are in step
-	@scripts/setup build rustfmt clippy shellcheck helm
+lint: ## Check with rustfmt, shellcheck, helm lint, cargo-deny and clippy, and that versions are in step
+	@scripts/setup build rustfmt clippy shellcheck helm cargo-deny
 	$(RUN) $(CARGO) fmt --all --check
 	find .ci/run docker/assemble e2e/lab scripts -type f \( -name '*.sh' -o ! -name '*.*' \) \
 		-exec $(RUN) shellcheck --external-sources --source-path=SCRIPTDIR {} +
 	$(RUN) scripts/release lint
+	$(RUN) cargo-deny --locked check bans licenses sources
 	$(RUN) $(CARGO) clippy --locked $(WORKSPACE) --all-targets -- -D warnings
 	$(RUN) $(CARGO) clippy --locked $(WORKSPACE) --test nodes -- -D warnings
 	[ "$$(uname -s)" != Linux ] || $(RUN) $(CARGO) clippy --locked --workspace --test kernel -- -D warnings

@@ -100,3 +100,5 @@ serviceMonitor:
 prometheusRule:
   enabled: false
   labels: {}
+  # Where you serve kubetrust's docs folder. Each alert's runbook_url starts with it.
+  docsUrl: docs

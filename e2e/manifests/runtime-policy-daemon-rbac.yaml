@@ -28,7 +28,11 @@ metadata:
 rules:
   - apiGroups: [coordination.k8s.io]
     resources: [leases]
-    verbs: [create, get, list, watch, patch, update]
+    verbs: [create, get, list, watch, patch]
+  - apiGroups: [coordination.k8s.io]
+    resources: [leases]
+    resourceNames: [runtime-policy-daemon]
+    verbs: [update]
   - apiGroups: [apps]
     resources: [daemonsets]
     verbs: [list, watch]

@@ -26,7 +26,7 @@ pub struct Program {
 
 impl Program {
     /// Starts `command` on free ports, and waits until it listens or has exited.
-    pub(crate) async fn spawn(
+    pub async fn spawn(
         plane: &ControlPlane,
         name: &str,
         command: impl Fn() -> Result<Command>,

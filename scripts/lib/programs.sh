@@ -20,6 +20,9 @@ usable() {
     # The openssl of macOS is LibreSSL, which takes other options.
     openssl) version=$("$file" version) && [[ $version == OpenSSL* ]] && at_least 3 0 "$version" ;;
     keytool) "$file" -help ;;
+    lua) "$file" -v ;;
+    # The first that reads deny.toml's keys and this edition's manifests.
+    cargo-deny) version=$("$file" --version) && at_least 0 18 "$version" ;;
     cc) "$file" -x c - -o "$SCRATCH/probe" <<<'int main(void) { return 0; }' ;;
     # Not every build of clang has this target.
     clang) "$file" -target bpfel -mcpu=v3 -x c -c - -o "$SCRATCH/probe" <<<'int probe;' ;;

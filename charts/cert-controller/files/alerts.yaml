@@ -6,6 +6,7 @@
   annotations:
     summary: No cert-controller replica is at work, so nothing is renewed.
     description: Read the pods' logs; an unready one says what it lacks.
+    runbook_url: docs/operations.md#kubetrustcertcontrollerdown
 - alert: KubetrustCertificateNotReady
   expr: max by (namespace, name) (kubeca_certificate_ready) == 0
   for: 15m
@@ -14,6 +15,7 @@
   annotations:
     summary: Certificate {{ $labels.namespace }}/{{ $labels.name }} is not Ready.
     description: Run `kubectl -n {{ $labels.namespace }} describe ktcert {{ $labels.name }}` for the cause.
+    runbook_url: docs/operations.md#kubetrustcertificatenotready
 # Lifetimes run from minutes to a year, so no fixed time left would suit. This fires once a quarter of the
 # time between renewal and expiry has passed or, with no renewal ahead, in the last hour.
 - alert: KubetrustCertificateExpiring
@@ -32,6 +34,7 @@
   annotations:
     summary: Certificate {{ $labels.namespace }}/{{ $labels.name }} nears its end and has not been renewed.
     description: Run `kubectl -n {{ $labels.namespace }} describe ktcert {{ $labels.name }}` for the cause.
+    runbook_url: docs/operations.md#kubetrustcertificateexpiring
 - alert: KubetrustCAExpiring
   expr: max by (issuer) (kubeca_clusterissuer_ca_expiration_timestamp_seconds) - time() < 30 * 86400
   for: 15m
@@ -40,6 +43,7 @@
   annotations:
     summary: The CA of ClusterIssuer {{ $labels.issuer }} ends within 30 days.
     description: Renew or rotate the CA.
+    runbook_url: docs/operations.md#kubetrustcaexpiring
 - alert: KubetrustCARotationIncomplete
   expr: max by (issuer) (kubetrust_clusterissuer_rotation_incomplete) == 1
   for: 5m
@@ -48,3 +52,4 @@
   annotations:
     summary: Some Secrets or bundles lack the new root of ClusterIssuer {{ $labels.issuer }}, and the rotation goes on.
     description: Run `kubectl describe cissuer {{ $labels.issuer }}` for their names.
+    runbook_url: docs/operations.md#kubetrustcarotationincomplete

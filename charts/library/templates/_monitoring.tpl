@@ -49,6 +49,7 @@ spec:
   groups:
     - name: {{ include "kubetrust.clusterName" $ }}
       rules:
-        {{- last . | trim | nindent 8 }}
+        {{- $docs := $.Values.prometheusRule.docsUrl | default "docs" | trimSuffix "/" }}
+        {{- last . | replace "runbook_url: docs/" (printf "runbook_url: %s/" $docs) | trim | nindent 8 }}
 {{- end }}
 {{- end }}

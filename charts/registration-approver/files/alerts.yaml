@@ -6,6 +6,7 @@
   annotations:
     summary: No registration-approver replica is at work, so no cluster's credential is renewed.
     description: Read the pods' logs; an unready one says what it lacks.
+    runbook_url: docs/operations.md#kubetrustregistrationapproverdown
 - alert: KubetrustClustersUnavailable
   expr: max by (availability) (registration_clusters{availability!="True"}) > 0
   for: 15m
@@ -14,3 +15,4 @@
   annotations:
     summary: Available is {{ $labels.availability }} for {{ $value }} of the hub's clusters.
     description: Run `kubectl get managedclusters` to see which, and read their agents' logs.
+    runbook_url: docs/operations.md#kubetrustclustersunavailable

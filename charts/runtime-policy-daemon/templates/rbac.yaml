@@ -36,7 +36,11 @@
 {{- define "runtime-policy-daemon.ownRules" }}
 - apiGroups: [coordination.k8s.io]
   resources: [leases]
-  verbs: [create, get, list, watch, patch, update]
+  verbs: [create, get, list, watch, patch]
+- apiGroups: [coordination.k8s.io]
+  resources: [leases]
+  resourceNames: [runtime-policy-daemon]
+  verbs: [update]
 - apiGroups: [apps]
   resources: [daemonsets]
   verbs: [list, watch]

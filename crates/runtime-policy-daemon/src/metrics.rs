@@ -50,6 +50,13 @@ impl Metrics {
         registry.register("report_writes", "Writes of Reports", it.report_writes.clone());
         registry.register("source_available", "1 while a source of events works", it.available.clone());
         registry.register("source_failures", "Times that a source of events failed", it.failures.clone());
+        // Alerts take the rate of these, which misses the step by which a series first appears.
+        for result in ["ok", "error"] {
+            it.report_writes.get_or_create(&[("result", result)]).inc_by(0);
+        }
+        for behavior in Behavior::ALL {
+            it.lose(behavior, "buffer_full", 0);
+        }
         it
     }
 

@@ -8,6 +8,7 @@ mod clusters;
 mod commands;
 mod harness;
 mod keyvault;
+mod operations;
 mod registration;
 mod runtime;
 mod signers;

@@ -247,6 +247,14 @@ async fn metrics_show_the_current_state_and_no_output_shows_a_key() -> Result<()
         becomes(&metric, json!(want), || async { Ok(json!(controller.metric(&metric, &labels).await?)) })
             .await?;
     }
+    crate::operations::queries::are_answered("cert-controller", controller).await?;
+    for (object, health) in [
+        (scene.certificates.get("web").await?, "Healthy"),
+        (scene.certificates.get("wrong").await?, "Degraded"),
+        (scene.issuer_judged().await?, "Healthy"),
+    ] {
+        assert_eq!(crate::operations::health::of(&object).await?, health);
+    }
 
     let key = scene.identity("web").await?.key;
     let encoded = json!(k8s_openapi::ByteString(key.clone()));

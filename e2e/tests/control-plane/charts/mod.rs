@@ -15,7 +15,7 @@ async fn render(namespace: &str, values: &Value) -> Result<String> {
     render_chart("cert-controller", namespace, values).await
 }
 
-async fn render_chart(chart: &str, namespace: &str, values: &Value) -> Result<String> {
+pub(crate) async fn render_chart(chart: &str, namespace: &str, values: &Value) -> Result<String> {
     let file = clusters::shared().await?.write_file("values.json", values.to_string())?;
     let mut helm = binaries::command(binaries::tool("helm")?);
     helm.args(["template", "test", "--kube-version", "1.32.0", "--namespace", namespace, "--values"])
@@ -28,7 +28,7 @@ async fn objects_for(values: Value) -> Result<Vec<Value>> {
     manifests::parse(&render(Controller::NAMESPACE, &values).await?)
 }
 
-fn first<'a>(objects: &'a [Value], kind: &str) -> &'a Value {
+pub(crate) fn first<'a>(objects: &'a [Value], kind: &str) -> &'a Value {
     objects.iter().find(|object| object["kind"] == kind).unwrap_or(&Value::Null)
 }
 

@@ -23,7 +23,7 @@ async fn a_listed_users_cluster_joins_and_gets_its_objects_on_the_hub() -> Resul
         "--spoke-external-server-urls=https://first.test:6443",
     ];
     scene.agent.args.extend(flags.map(String::from));
-    let _program = scene.join().await?;
+    let program = scene.join().await?;
 
     for (kind, reason) in [
         (ACCEPTED, "HubClusterAdminAccepted"),
@@ -34,6 +34,9 @@ async fn a_listed_users_cluster_joins_and_gets_its_objects_on_the_hub() -> Resul
         assert_eq!(scene.cluster.condition(kind, "True").await?["reason"], reason);
     }
     let cluster = scene.cluster.get().await?;
+    crate::operations::queries::are_answered("registration-agent", &program).await?;
+    crate::operations::queries::are_answered("registration-approver", &scene.hub.approver).await?;
+    assert_eq!(crate::operations::health::of(&cluster).await?, "Healthy");
     assert_eq!(cluster.labels()["region"], "north");
     assert_eq!(cluster.annotations()["agent.open-cluster-management.io/owner"], "us");
     assert!(!cluster.annotations().contains_key("example.test/other"));

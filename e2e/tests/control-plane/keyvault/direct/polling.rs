@@ -92,6 +92,7 @@ async fn a_disabled_version_keeps_the_secret_shows_in_metrics_and_heals() -> Res
         let labels = [("endpoint", endpoint), ("status", status)];
         assert!(operator.metric("keyvault_requests_total", &labels).await? >= Some(1.0), "{labels:?}");
     }
+    crate::operations::queries::are_answered("keyvault-ingress", &operator).await?;
 
     scene.azure.enable(VAULT, "shop");
     shows(FAILING, None).await?;

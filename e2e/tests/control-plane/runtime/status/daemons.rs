@@ -44,6 +44,9 @@ async fn one_daemon_leads_all_rest_and_the_last_report_is_not_lost() -> Result<(
         says(client, "blocks", "Applied", "EnforcementUnavailable", "; second: ").await?;
         assert_eq!(runtime::condition(client, "blocks", "PodsMatched").await?["reason"], "NoMatchingPods");
         assert_eq!(listed(client, "blocks").await?, ["first", "second"]);
+        crate::operations::queries::are_answered(runtime::PROGRAM, &leader).await?;
+        let policy = runtime::policies(client).get("blocks").await?;
+        assert_eq!(crate::operations::health::of(&policy).await?, "Degraded");
 
         let lease = leases.get("node-first").await?;
         let (owner, report) = (&lease.owner_references()[0], &lease.annotations()[simulated::REPORT]);

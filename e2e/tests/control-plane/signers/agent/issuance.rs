@@ -52,6 +52,7 @@ async fn every_key_type_gives_an_svid_that_two_tls_stacks_accept() -> Result<()>
             Some(7.0)
         );
         assert_eq!(agent.metric("podcert_issuance_duration_seconds_count", &[]).await?, Some(7.0));
+        crate::operations::queries::are_answered("kubelet-podcert-agent", &agent).await?;
         assert!(rig.creates() == 7 && !(agent.logs() + &signer.logs()).contains("PRIVATE"));
     }
     Ok(())

@@ -84,7 +84,7 @@ async fn metric(lab: &Lab, series: &str) -> Result<Option<u64>> {
 
 async fn await_series(lab: &Lab, series: &str) -> Result<u64> {
     eventually(&format!("there is a series {series}"), || async {
-        metric(lab, series).await?.context("there is none")
+        metric(lab, series).await?.filter(|count| *count > 0).context("it has counted nothing")
     })
     .await
 }
