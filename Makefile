@@ -13,7 +13,7 @@ CLUSTER = "$$CARGO_TARGET_DIR/debug/cluster"
 
 .PHONY: help demo up down test test-unit test-scripts test-kernel test-nodes test-release lint fmt crds
 .PHONY: images push package bench conformance clean
-.PHONY: upgrade-test
+.PHONY: snapshots upgrade-test
 # The targets share .tools and the target folder.
 .NOTPARALLEL:
 
@@ -85,6 +85,10 @@ crds: ## Write the charts' CRDs from the Rust types
 	@scripts/setup build
 	@$(BUILD)
 	@$(RUN) scripts/release crds
+
+snapshots: ## Take compatible changes to flags, CRDs and chart values into their snapshots
+	@scripts/setup build
+	@UPDATE_SNAPSHOTS=1 $(TEST) -- interfaces:: the_pinned_layout
 
 images: ## Build every image, or that of PROGRAM=NAME; takes REGISTRY and PLATFORM
 push: ## Build the images and publish them to REGISTRY

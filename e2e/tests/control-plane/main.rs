@@ -7,6 +7,7 @@ mod charts;
 mod clusters;
 mod commands;
 mod harness;
+mod interfaces;
 mod keyvault;
 mod operations;
 mod registration;
