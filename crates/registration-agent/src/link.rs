@@ -9,7 +9,8 @@ use common::{ApiError, Clock, lock};
 use http::{HeaderMap, StatusCode, header};
 use jiff::{SignedDuration, Timestamp};
 use kube::Client;
-use tokio::time::Instant;
+use serde_json::json;
+use tokio::time::{Instant, timeout};
 
 use crate::driver::{Credential, with_user};
 use crate::kubeconfig::Hub;
@@ -18,6 +19,8 @@ use crate::kubeconfig::Hub;
 const REJECTION_PATIENCE: Duration = Duration::from_secs(30);
 /// The `Date` header has whole seconds, and is older than its arrival.
 const CLOCK_TOLERANCE: SignedDuration = SignedDuration::from_secs(2);
+/// A hub that does not answer must not hold up a move to another.
+const TIME_PATIENCE: Duration = Duration::from_secs(3);
 
 pub(crate) struct Link {
     pub(crate) hub: Hub,
@@ -73,6 +76,10 @@ impl Link {
         lock(&self.health).offset
     }
 
+    pub(crate) fn set_offset(&self, offset: SignedDuration) {
+        lock(&self.health).offset = offset;
+    }
+
     /// The time by the hub's clock.
     pub(crate) fn now(&self) -> Timestamp {
         let now = self.clock.now();
@@ -110,6 +117,17 @@ impl Health {
                 Some(date.duration_since(now)).filter(|it| it.abs() > CLOCK_TOLERANCE).unwrap_or_default();
         }
     }
+}
+
+/// How far the hub's clock is ahead of ours, or `last` if it does not answer. The request carries no credential,
+/// since a refusal is dated too.
+pub(crate) async fn ask_offset(hub: &Hub, clock: &Clock, last: SignedDuration) -> SignedDuration {
+    let nobody = Credential { not_before: Timestamp::MIN, not_after: Timestamp::MAX, user: json!({}) };
+    let link = Link::new(hub.clone(), nobody, clock.clone(), last);
+    if let Ok(client) = link.client().await {
+        let _ = timeout(TIME_PATIENCE, client.apiserver_version()).await;
+    }
+    link.offset()
 }
 
 /// The HTTP status of a request that failed, if it had a reply.

@@ -172,7 +172,7 @@ impl SecretController<'_> {
                 info!(hub = hub.server, until = %end, "stored a new credential");
                 (self.application, self.received, self.refusals) = (None, Some(Instant::now()), None);
                 if !is_renewal {
-                    self.offset = SignedDuration::ZERO;
+                    (self.offset, self.doubted) = (SignedDuration::ZERO, None);
                 }
                 is_renewal.then(|| update_status(Ok(end)));
                 return Ok(Duration::ZERO);

@@ -22,8 +22,8 @@ use self::applying::{Errand, renewal_of};
 use crate::application::Application;
 use crate::bootstrap::Bootstrap;
 use crate::driver::RegisterDriver;
-use crate::link::Link;
-use crate::secret::Store;
+use crate::link::{Link, ask_offset};
+use crate::secret::{Files, Store};
 
 const FIRST_BACKOFF: Duration = Duration::from_millis(250);
 const LONGEST_BACKOFF: Duration = Duration::from_secs(10);
@@ -59,6 +59,8 @@ pub(crate) struct SecretController<'a> {
     agent: Option<String>,
     /// How far the hub's clock was last known to be ahead. It outlives the link, or an expiry would be undone.
     offset: SignedDuration,
+    /// When the hub was last asked the time for a credential that seemed to have ended.
+    doubted: Option<Instant>,
     application: Option<Application>,
     /// The hub that is being asked, by its place among the bootstraps.
     chosen: Option<usize>,
@@ -93,6 +95,7 @@ impl<'a> SecretController<'a> {
             refusals,
             agent: None,
             offset: SignedDuration::ZERO,
+            doubted: None,
             complaint: String::new(),
             has_pending: true,
         }
@@ -138,11 +141,27 @@ impl<'a> SecretController<'a> {
         }
     }
 
+    /// Our clock may have jumped since the hub's last reply, and a bootstrap may need a person. So the hub is
+    /// asked the time before a credential is given up as ended, and again at each resync.
+    async fn update_offset(&mut self, files: &Files) {
+        let link = self.links.borrow().clone();
+        self.offset = link.as_ref().map_or(self.offset, |link| link.offset());
+        let hubs: Vec<_> = self.bootstraps.iter().map(|it| &it.hub).collect();
+        let timeless = standing::judge(self.option, files, &hubs, Timestamp::MIN);
+        let has_ended = timeless.credential.is_ok_and(|it| it.not_after <= self.now());
+        let is_due = link.is_some() || self.doubted.is_none_or(|at| at.elapsed() >= self.option.resync);
+        if let Some(home) = timeless.home.filter(|_| has_ended && is_due) {
+            self.offset = ask_offset(hubs[home], &self.clock, self.offset).await;
+            self.doubted = Some(Instant::now());
+            link.inspect(|link| link.set_offset(self.offset));
+        }
+    }
+
     /// Returns how long it may rest.
     async fn pass(&mut self) -> Result<Duration> {
         let files = self.store.get().await.map_err(|why| anyhow!(why))?;
+        self.update_offset(&files).await;
         let hubs: Vec<_> = self.bootstraps.iter().map(|it| &it.hub).collect();
-        self.offset = self.links.borrow().as_ref().map_or(self.offset, |link| link.offset());
         let now = self.now();
         let standing = standing::judge(self.option, &files, &hubs, now);
         self.agent = standing.agent.or(self.agent.take());

@@ -156,3 +156,21 @@ async fn an_agent_whose_clock_is_behind_renews_in_time_and_asks_only_once_after_
     assert_eq!(scene.cluster.requests().await?.len(), before + 1);
     Ok(())
 }
+
+#[tokio::test]
+async fn an_agent_whose_clock_jumps_past_its_certificates_end_keeps_the_certificate() -> Result<()> {
+    const YEAR: i64 = 366 * 24 * 3600;
+    let mut scene = Scene::new("hasty").await?;
+    scene.agent.shift_clock(0)?;
+    let program = scene.join().await?;
+    let old = scene.agent.files().await?;
+
+    scene.agent.shift_clock(2 * YEAR)?;
+    scene.cluster.heartbeats(3).await?;
+    program.terminate().await?;
+    let _program = scene.agent.start().await?;
+    scene.cluster.heartbeats(1).await?;
+    assert!(scene.agent.files().await? == old, "the Secret has changed");
+    assert_eq!(scene.cluster.requests().await?.len(), 1);
+    Ok(())
+}
