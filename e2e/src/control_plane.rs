@@ -13,7 +13,7 @@ use serde_json::{Value, json};
 use crate::authority::Credential;
 use crate::daemons::{ApiServer, Etcd, start_controller_manager};
 use crate::kubeconfig::{self, User};
-use crate::sandbox::{Process, Sandbox};
+use crate::sandbox::{Process, Sandbox, lock};
 use crate::{Controller, binaries, eventually, manifests, objects};
 
 /// A year, so that a cluster left running keeps working.
@@ -90,7 +90,12 @@ impl ControlPlane {
 
     /// The process ids of etcd, the API server and the controller manager.
     pub fn pids(&self) -> Vec<u32> {
-        [&self.etcd.process, &self.api_server.process, &self.controller_manager].map(Process::pid).to_vec()
+        vec![self.etcd.process.pid(), lock(&self.api_server.process).pid(), self.controller_manager.pid()]
+    }
+
+    /// Kills the API server, starts it again on the same port, and waits until it is ready.
+    pub async fn restart_api_server(&self) -> Result<()> {
+        self.api_server.restart(&self.sandbox).await
     }
 
     /// Writes a new file in [`dir`](Self::dir), with a name that ends in `name`.

@@ -1,8 +1,10 @@
 //! Starts etcd, kube-apiserver and kube-controller-manager, without root and on loopback only.
 
+use std::ffi::OsString;
 use std::net::SocketAddr;
 use std::path::{Path, PathBuf};
 use std::process::Command;
+use std::sync::Mutex;
 use std::time::Duration;
 
 use anyhow::{Result, ensure};
@@ -13,7 +15,7 @@ use crate::authority::Credential;
 use crate::binaries::{command, output, tool};
 use crate::kubeconfig::{self, User, client_from};
 use crate::ports::{self, START_ATTEMPTS};
-use crate::sandbox::{Process, Sandbox};
+use crate::sandbox::{Process, Sandbox, lock};
 
 pub(crate) struct Etcd {
     pub(crate) process: Process,
@@ -46,7 +48,8 @@ impl Etcd {
 }
 
 pub(crate) struct ApiServer {
-    pub(crate) process: Process,
+    pub(crate) process: Mutex<Process>,
+    args: Vec<OsString>,
     pub(crate) url: String,
     /// Holds a `system:masters` certificate.
     pub(crate) kubeconfig: PathBuf,
@@ -69,17 +72,32 @@ impl ApiServer {
                 .write("admin.kubeconfig", kubeconfig::render(&url, ca, &User::Certificate(&admin))?)?;
             let mut command = Self::command(sandbox, ca, etcd, address)?;
             command.args(&gates);
+            let args = command.get_args().map(ToOwned::to_owned).collect();
             let process = sandbox.spawn("kube-apiserver", command)?;
-            let client = client_from(&kubeconfig).await?;
-            let ready = process.wait_until("ready", || async {
-                client.request_text(hyper::Request::get("/readyz").body(Vec::new())?).await?;
-                Ok(())
-            });
-            match ready.await {
+            match Self::ready(&process, &kubeconfig).await {
                 Err(_) if process.lost_port() && attempts.next().is_some() => {}
-                outcome => return outcome.map(|()| Self { process, url, kubeconfig }),
+                outcome => return outcome.map(|()| Self { process: process.into(), args, url, kubeconfig }),
             }
         }
+    }
+
+    pub(crate) async fn restart(&self, sandbox: &Sandbox) -> Result<()> {
+        lock(&self.process).kill()?;
+        let mut server = command(tool("kube-apiserver")?);
+        server.args(&self.args);
+        let process = sandbox.spawn("kube-apiserver", server)?;
+        Self::ready(&process, &self.kubeconfig).await?;
+        *lock(&self.process) = process;
+        Ok(())
+    }
+
+    async fn ready(process: &Process, kubeconfig: &Path) -> Result<()> {
+        let client = client_from(kubeconfig).await?;
+        let ready = || async {
+            client.request_text(hyper::Request::get("/readyz").body(Vec::new())?).await?;
+            Ok(())
+        };
+        process.wait_until("ready", ready).await
     }
 
     fn command(sandbox: &Sandbox, ca: &Credential, etcd: &Etcd, address: SocketAddr) -> Result<Command> {

@@ -145,7 +145,7 @@ impl Launch<'_> {
     }
 
     /// Binds the roles that the flags need to an account named after them, and returns its token.
-    async fn install(&self) -> Result<String> {
+    pub async fn install(&self) -> Result<String> {
         let csi = self.azure.is_none();
         let wanted = [
             ("base", true),

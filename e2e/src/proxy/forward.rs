@@ -6,7 +6,7 @@ use anyhow::{Result, bail};
 use http_body_util::combinators::UnsyncBoxBody;
 use http_body_util::{BodyExt, Full};
 use hyper::body::{Bytes, Incoming};
-use hyper::header::{ACCEPT_ENCODING, CONTENT_TYPE, HOST, TRANSFER_ENCODING};
+use hyper::header::{ACCEPT_ENCODING, CONTENT_TYPE, HOST, RETRY_AFTER, TRANSFER_ENCODING};
 use hyper::server::conn::http1;
 use hyper::service::service_fn;
 use hyper::{Request, Response, StatusCode};
@@ -51,6 +51,12 @@ async fn handle(request: Request<Incoming>, upstream: Client, shared: Arc<Shared
         Some(Fault::Fail(code)) => {
             record(code);
             return failure(code);
+        }
+        Some(Fault::Throttle) => {
+            record(429);
+            let mut response = failure(429)?;
+            response.headers_mut().insert(RETRY_AFTER, 1.into());
+            return Ok(response);
         }
         Some(Fault::CutBefore) => bail!("cut by a rule"),
         Some(Fault::Delay(delay)) => tokio::time::sleep(delay).await,

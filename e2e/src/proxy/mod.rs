@@ -10,6 +10,7 @@ mod watch;
 use std::net::{Ipv4Addr, TcpListener};
 use std::sync::{Arc, Mutex};
 use std::thread;
+use std::time::Duration;
 
 use anyhow::Result;
 use kube::Client;
@@ -110,6 +111,11 @@ impl Proxy {
     /// again, and counts them.
     pub fn expire_watches(&self, path: &str) -> usize {
         self.shared.watches.end(path, Ending::Expired)
+    }
+
+    /// Has each open watch whose path contains `path` deliver nothing for `span` and then break, and counts them.
+    pub fn silence_watches(&self, path: &str, span: Duration) -> usize {
+        self.shared.watches.end(path, Ending::Silent(span))
     }
 
     /// How many watches whose path contains `path` are open.

@@ -12,6 +12,8 @@ pub enum Fault {
     /// Answer with this status in place of the API server. kube's client repeats 429, 503 and 504 by
     /// itself, so use 500 for a failure that the program under test must see.
     Fail(u16),
+    /// Answer 429 with `Retry-After`, as an overloaded API server does.
+    Throttle,
     /// Hold the request back for this long, then forward it.
     Delay(Duration),
     /// Close the connection; the API server never sees the request.

@@ -1,6 +1,7 @@
 //! Relays JSON watch streams, and ends them on demand.
 
 use std::sync::Mutex;
+use std::time::Duration;
 
 use anyhow::{Result, bail};
 use futures::stream;
@@ -16,6 +17,8 @@ use crate::sandbox::lock;
 pub(super) enum Ending {
     Cut,
     Expired,
+    /// Cut, after this long without an event.
+    Silent(Duration),
 }
 
 struct Open {
@@ -65,6 +68,9 @@ impl Relay {
             let frame = tokio::select! {
                 biased;
                 ending = &mut self.ending => {
+                    if let Ok(Ending::Silent(span)) = ending {
+                        tokio::time::sleep(span).await;
+                    }
                     let Ok(Ending::Expired) = ending else { bail!("watch cut") };
                     self.finished = true;
                     let event = json!({ "type": "ERROR", "object": status(410, "Expired") });

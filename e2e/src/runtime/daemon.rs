@@ -119,7 +119,7 @@ impl<'a> Launch<'a> {
     }
 
     /// Binds those roles to an account named after them, and returns its token.
-    async fn install(&self) -> Result<String> {
+    pub async fn install(&self) -> Result<String> {
         let (client, namespace, account) = (self.plane.client()?, &self.namespace, self.parts().join("-"));
         let roles = manifests::apply(&client, Daemon::RBAC).await?;
         let metadata = json!({ "name": account, "namespace": namespace });

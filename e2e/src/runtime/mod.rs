@@ -7,6 +7,7 @@
 mod daemon;
 mod objects;
 pub mod simulated;
+pub mod sockets;
 
 use anyhow::Result;
 

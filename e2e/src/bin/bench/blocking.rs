@@ -3,7 +3,6 @@
 //! It runs inside the lab, whose cgroups and pins go with it. The Node has no kubelet: its Pods are only objects, and
 //! their cgroups are made here.
 
-use std::io::ErrorKind;
 use std::net::UdpSocket;
 use std::path::{Path, PathBuf};
 use std::process::Child;
@@ -11,6 +10,7 @@ use std::time::{Duration, Instant};
 use std::{env, fs};
 
 use anyhow::{Context, Result, ensure};
+use e2e::runtime::sockets::{CGROUPS, is_blocked, socket_in};
 use e2e::runtime::{self, PROGRAM};
 use e2e::site::Site;
 use e2e::{binaries, eventually, manifests, step, within};
@@ -23,7 +23,6 @@ use crate::usage::{anonymous_kib, mib, peak_kib, percentile, resident_kib};
 
 /// The name of the Node, of its namespace and of its part of the cgroup tree.
 const NAME: &str = "bench-runtime";
-const CGROUPS: &str = "/sys/fs/cgroup/unified";
 const PINS: &str = "/sys/fs/bpf/bench-runtime";
 const POLICIES: usize = 100;
 const ROUNDS: usize = 21;
@@ -132,22 +131,6 @@ fn standing_policy(at: usize) -> Value {
         { "protocol": { "deny": { "values": ["ssh"] } } },
     ]);
     policy(&app(at), &json!({ "matchLabels": { "app": app(at) } }), behaviors)
-}
-
-/// Makes `cgroup` and a socket of it. A socket stays with the cgroup in which it was opened.
-fn socket_in(cgroup: &Path) -> Result<UdpSocket> {
-    fs::create_dir_all(cgroup)?;
-    fs::write(cgroup.join("cgroup.procs"), "0")?;
-    let socket = UdpSocket::bind("127.0.0.1:0");
-    fs::write(Path::new(CGROUPS).join("cgroup.procs"), "0")?;
-    Ok(socket?)
-}
-
-fn is_blocked(socket: &UdpSocket, address: &str) -> Result<bool> {
-    match socket.send_to(b"?", (address, 9)) {
-        Err(error) if error.kind() == ErrorKind::PermissionDenied => Ok(true),
-        outcome => Ok(outcome.map(|_| false)?),
-    }
 }
 
 /// For each round, the milliseconds from sending a new policy until the last of `sockets` is blocked.

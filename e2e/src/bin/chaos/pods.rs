@@ -1,0 +1,90 @@
+//! Pods with the agent's volume, and the kubelet's calls for them.
+
+use std::cell::RefCell;
+use std::collections::BTreeMap;
+
+use anyhow::{Context, Result};
+use e2e::node::{self, Node, Publish};
+use e2e::tls::Identity;
+use e2e::within;
+use k8s_openapi::api::core::v1::Pod;
+use kube::Api;
+use kube::api::{ApiResource, DynamicObject};
+use serde_json::{Value, json};
+
+use crate::PATIENCE;
+use crate::credential::{self, FORBIDDEN};
+use crate::ledger::Entry;
+use crate::stage::{NODE, SHOP, Stage};
+
+pub(crate) fn pods(stage: &Stage<'_>) -> Api<DynamicObject> {
+    Api::namespaced_with(stage.client.clone(), SHOP, &ApiResource::erase::<Pod>(&()))
+}
+
+pub(crate) struct Volumes<'a> {
+    pub(crate) node: Node<'a>,
+    /// By pod, with the files that were last judged.
+    published: RefCell<BTreeMap<String, (Publish, Vec<u8>)>>,
+}
+
+impl<'a> Volumes<'a> {
+    pub(crate) fn on(node: Node<'a>) -> Self {
+        Self { node, published: RefCell::default() }
+    }
+
+    /// Starts a pod, in place of any with this name.
+    pub(crate) async fn start(&self, stage: &Stage<'_>, name: &str) -> Result<()> {
+        let (kubelet, old) = (&self.node.kubelet, self.published.borrow_mut().remove(name));
+        if let Some((volume, _)) = old {
+            stage.ledger.borrow_mut().release(&title(name));
+            within(PATIENCE, &format!("{name} is unpublished"), || kubelet.unpublish(&volume)).await?;
+            stage.delete(&pods(stage), name).await?;
+        }
+        let volume = kubelet.prepare(&stage.apply(&manifest(name, json!({}))).await?)?;
+        within(PATIENCE, &format!("{name} is published"), || kubelet.publish(&volume)).await?;
+        self.published.borrow_mut().insert(name.to_owned(), (volume, Vec::new()));
+        self.inspect(stage)
+    }
+
+    /// Creates a pod that asks for a name which the issuer does not allow, in place of the last.
+    pub(crate) async fn offend(&self, stage: &Stage<'_>) -> Result<()> {
+        stage.delete(&pods(stage), FORBIDDEN).await?;
+        let names = json!({ "podcert.kubetrust.io/dns-names": format!("{FORBIDDEN}.test") });
+        stage.apply(&manifest(FORBIDDEN, names)).await.map(drop)
+    }
+
+    /// Reads each volume as its pod would.
+    pub(crate) fn inspect(&self, stage: &Stage<'_>) -> Result<()> {
+        for (name, (volume, judged)) in self.published.borrow_mut().iter_mut() {
+            let name = title(name);
+            let identity = Identity::from_volume(&self.node.inside(&volume.target_path))
+                .with_context(|| format!("REMOVED: {name} has lost its credential"))?;
+            let files = [&identity.key[..], &identity.chain, &identity.roots].concat();
+            if files != *judged {
+                let ends = credential::judge(&identity).with_context(|| format!("in {name}"))?;
+                stage
+                    .ledger
+                    .borrow_mut()
+                    .record(&name, Entry { uid: String::new(), ends, is_shifted: true })?;
+                stage.count("Checked: versions of volumes");
+                *judged = files;
+            }
+        }
+        Ok(())
+    }
+}
+
+fn title(pod: &str) -> String {
+    format!("the volume of {pod}")
+}
+
+fn manifest(name: &str, annotations: Value) -> Value {
+    let attributes = json!({
+        "signerName": "kubeca.svc/peer",
+        "credentialBundlePath": "creds.pem",
+        "trustBundlePath": "ca.crt",
+        "maxExpirationSeconds": "21600",
+        "userAnnotations": annotations.to_string(),
+    });
+    node::pod(SHOP, name, NODE, attributes)
+}

@@ -1,0 +1,108 @@
+//! Which fault comes when. All of it follows from the seed.
+
+use std::time::Duration;
+
+/// The longest step forward. Credentials are due with more than twice as much left.
+const LONGEST_JUMP_MINUTES: u64 = 45;
+
+/// A sequence of numbers that depends on its seed alone.
+pub(crate) struct Dice {
+    seed: u64,
+    throws: u64,
+}
+
+impl Dice {
+    pub(crate) fn new(seed: u64) -> Self {
+        Self { seed, throws: 0 }
+    }
+
+    pub(crate) fn below(&mut self, limit: u64) -> u64 {
+        self.throws += 1;
+        let digest = openssl::sha::sha256(format!("{}/{}", self.seed, self.throws).as_bytes());
+        digest[..8].iter().fold(0, |sum, byte| sum << 8 | u64::from(*byte)) % limit
+    }
+
+    pub(crate) fn millis(&mut self, least: u64, most: u64) -> Duration {
+        Duration::from_millis(least + self.below(most - least + 1))
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub(crate) enum Kind {
+    Kill,
+    Throttle,
+    ServerError,
+    LostReplies,
+    SilentWatches,
+    ExpiredWatches,
+    LeaderCutOff,
+    ClockForward,
+    ClockBack,
+    ApiServerRestart,
+}
+
+/// Faults are dealt from shuffled copies of this, so that even a short run has every kind.
+const DECK: [(Kind, usize); 10] = [
+    (Kind::Kill, 9),
+    (Kind::Throttle, 5),
+    (Kind::ServerError, 6),
+    (Kind::LostReplies, 8),
+    (Kind::SilentWatches, 4),
+    (Kind::ExpiredWatches, 2),
+    (Kind::LeaderCutOff, 1),
+    (Kind::ClockForward, 3),
+    (Kind::ClockBack, 1),
+    (Kind::ApiServerRestart, 1),
+];
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) struct Blow {
+    /// The time since the last one began. Most last longer, so they overlap.
+    pub(crate) pause: Duration,
+    pub(crate) kind: Kind,
+    /// Picks the program among those that run, and any variant of the fault.
+    pub(crate) choice: usize,
+    /// How long it lasts, or how far the clock moves.
+    pub(crate) span: Duration,
+}
+
+pub(crate) fn plan(seed: u64, count: usize) -> Vec<Blow> {
+    let (mut dice, mut deck) = (Dice::new(seed), Vec::new());
+    let deal = |_| {
+        if deck.is_empty() {
+            deck.extend(DECK.iter().flat_map(|&(kind, copies)| std::iter::repeat_n(kind, copies)));
+        }
+        let kind = deck.swap_remove(dice.below(deck.len() as u64) as usize);
+        let span = match kind {
+            // Longer than a Lease lasts, so that the standby takes over.
+            Kind::LeaderCutOff => dice.millis(18_000, 20_000),
+            Kind::SilentWatches => dice.millis(2_000, 8_000),
+            Kind::ClockForward => Duration::from_mins(15 + dice.below(LONGEST_JUMP_MINUTES - 14)),
+            Kind::ClockBack => Duration::from_mins(1 + dice.below(10)),
+            Kind::Throttle | Kind::ServerError | Kind::LostReplies => dice.millis(500, 3_000),
+            Kind::Kill | Kind::ExpiredWatches | Kind::ApiServerRestart => Duration::ZERO,
+        };
+        Blow { pause: dice.millis(50, 950), kind, choice: dice.below(1 << 16) as usize, span }
+    };
+    (0..count).map(deal).collect()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_seed_gives_one_schedule_of_which_a_shorter_run_is_the_start() {
+        assert_eq!(plan(7, 100)[..30], plan(7, 30));
+        assert_ne!(plan(7, 30), plan(8, 30));
+    }
+
+    #[test]
+    fn every_forty_faults_hold_every_kind() {
+        for hand in plan(1, 400).chunks(40) {
+            for (kind, copies) in DECK {
+                assert_eq!(hand.iter().filter(|blow| blow.kind == kind).count(), copies, "{kind:?}");
+            }
+        }
+    }
+}

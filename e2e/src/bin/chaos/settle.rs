@@ -1,0 +1,186 @@
+//! The checks before the first fault and after the last: all work gets done, and then nothing happens.
+
+use std::collections::BTreeMap;
+use std::fs;
+use std::time::{Duration, Instant};
+
+use anyhow::{Context, Result, ensure};
+use e2e::registration::{AVAILABLE, Agent, Cluster};
+use e2e::tls::{self, Identity};
+use e2e::{Exchange, keyvault, objects, runtime, within};
+use jiff::SignedDuration;
+use k8s_openapi::api::core::v1::Secret;
+use k8s_openapi::api::networking::v1::Ingress;
+use kube::api::{ApiResource, GroupVersionKind, ListParams};
+use kube::{Api, ResourceExt};
+use openssl::x509::X509;
+
+use crate::churn::{self, ISSUER, STANDING};
+use crate::credential::FORBIDDEN;
+use crate::faults::{MARGIN, all_outlast};
+use crate::hub::{self, AGENT_NAMESPACE, CLUSTER, OFFENCES};
+use crate::stage::{SHOP, Stage};
+use crate::{PATIENCE, pods, traffic, witness};
+
+/// Longer than the ten seconds after which each program looks at its clock.
+const QUIET: Duration = Duration::from_secs(12);
+/// What a process may gain in that time.
+const DRIFT_KIB: u64 = 512;
+/// What it may have gained over its program's largest replica before the faults.
+const GROWTH_KIB: u64 = 24 * 1024;
+/// A credential of six hours is due with more than this left.
+const OVERDUE: SignedDuration = SignedDuration::from_mins(110);
+
+/// Each replica's anonymous memory in KiB.
+pub(crate) type Memory = BTreeMap<String, u64>;
+
+/// Creates the first objects, and waits until each has been served or refused.
+pub(crate) async fn begin(stage: &Stage<'_>) -> Result<Memory> {
+    churn::populate(stage).await?;
+    within(PATIENCE, "the first work is done", || is_done(stage)).await?;
+    let cluster = Cluster::on(stage.plane, CLUSTER)?;
+    for offence in OFFENCES {
+        hub::offend(stage, offence).await?;
+        cluster.objection(&hub::request_name(offence)).await?;
+    }
+    let client = &stage.client;
+    keyvault::event_on(client, FORBIDDEN, "Ingress", STANDING[0], "TokenExchangeFailed", "").await?;
+    if stage.volumes.is_some() {
+        keyvault::event_on(client, SHOP, "Pod", FORBIDDEN, "Denied", "NameNotAllowed").await?;
+    }
+    memory(stage)
+}
+
+/// Also brings the oldest credential to its last minutes, so that even a short run needs renewals.
+pub(crate) async fn finish(stage: &Stage<'_>) -> Result<()> {
+    // These two are tried again, with backoff, for as long as they exist.
+    let ingresses =
+        Api::namespaced_with(stage.client.clone(), FORBIDDEN, &ApiResource::erase::<Ingress>(&()));
+    stage.delete(&ingresses, STANDING[0]).await?;
+    stage.delete(&pods::pods(stage), FORBIDDEN).await?;
+    // A rotation that is still under way would renew them, whatever the clock says.
+    all_done(stage).await?;
+    let (_, left) = stage.ledger.borrow().first_to_end(stage.calendar.now()).context("there is none")?;
+    stage.calendar.jump(left - MARGIN)?;
+    all_outlast(stage, OVERDUE).await?;
+    all_done(stage).await
+}
+
+async fn all_done(stage: &Stage<'_>) -> Result<()> {
+    within(PATIENCE, "all work is done", || async {
+        is_done(stage).await?;
+        let issuer = objects::cluster_issuers(&stage.client).get(ISSUER).await?;
+        let rotation = &issuer.data["status"]["rotation"];
+        ensure!(rotation["phase"] == "Retiring", "the CA's rotation is at {rotation}");
+        Ok(())
+    })
+    .await
+    .context("UNFINISHED")
+}
+
+async fn is_done(stage: &Stage<'_>) -> Result<()> {
+    let client = &stage.client;
+    for seat in stage.fleet.seats() {
+        let (status, body) = seat.process()?.readyz().await?;
+        ensure!(status == 200, "{} is unready: {body}", seat.name);
+    }
+    let issuer = objects::cluster_issuers(client).get(ISSUER).await?.data["status"].take();
+    for certificate in objects::certificates(client, SHOP).list(&ListParams::default()).await? {
+        let (name, ready) = (certificate.name_any(), objects::condition(&certificate, "Ready"));
+        let is_current = ready["observedGeneration"].as_i64() == certificate.metadata.generation;
+        let is_as_due =
+            if name == FORBIDDEN { ready["reason"] == "PolicyViolation" } else { ready["status"] == "True" };
+        ensure!(is_current && is_as_due, "Certificate {name} is {ready}");
+        if name != FORBIDDEN {
+            let names = tls::names(&Identity::fetch(client, SHOP, &name).await?.leaf()?);
+            ensure!(certificate.data["spec"]["dnsNames"] == serde_json::json!(names), "{name} has {names:?}");
+            ensure!(
+                certificate.data["status"]["issuerKeyID"] == issuer["issuerKeyID"],
+                "{name} has an old CA"
+            );
+        }
+    }
+    let in_vault = stage.in_vault.borrow().clone();
+    for (name, serial) in in_vault {
+        let secret = Api::<Secret>::namespaced(client.clone(), SHOP).get(&format!("keyvault-{name}")).await?;
+        let chain = secret.data.unwrap_or_default().remove("tls.crt").unwrap_or_default();
+        ensure!(tls::serial(&X509::from_pem(&chain.0)?)? == serial, "keyvault-{name} has an old version");
+    }
+
+    let cluster = Cluster::on(stage.plane, CLUSTER)?.get().await?;
+    let available = objects::condition(&cluster, AVAILABLE);
+    ensure!(available["status"] == "True", "{CLUSTER} is {available}");
+    ensure!(
+        stage.ledger.borrow().has(&witness::title(AGENT_NAMESPACE, Agent::SECRET)),
+        "it has no credential"
+    );
+    let kind = GroupVersionKind::gvk("cluster.open-cluster-management.io", "v1alpha1", "ClusterClaim");
+    let claims = Api::<kube::api::DynamicObject>::all_with(client.clone(), &ApiResource::from_gvk(&kind));
+    let (claim, reported) = (claims.get("round").await?, &cluster.data["status"]["clusterClaims"]);
+    let is_claim =
+        |it: &serde_json::Value| it["name"] == "round" && it["value"] == claim.data["spec"]["value"];
+    ensure!(reported.as_array().into_iter().flatten().any(is_claim), "{CLUSTER} reports {reported}");
+
+    if stage.traffic.is_some() {
+        let applied = runtime::condition(client, traffic::POLICY, "Applied").await?;
+        ensure!(!applied.is_null(), "the runtime policy's status is out of date");
+    }
+    Ok(())
+}
+
+/// Waits for a spell without writes and with flat memory. Late events and a due renewal may spoil the first few.
+pub(crate) async fn rest(stage: &Stage<'_>, baseline: &Memory) -> Result<()> {
+    stage.traffic.iter().for_each(traffic::Traffic::stop);
+    let (begun, cluster) = (Instant::now(), Cluster::on(stage.plane, CLUSTER)?);
+    loop {
+        // The agent's requests to the hub pass no proxy.
+        let (version, before) = (cluster.get().await?.resource_version(), memory(stage)?);
+        let spell = async {
+            let (start, earlier) = (Instant::now(), writes(stage));
+            while start.elapsed() < QUIET {
+                tokio::time::sleep(Duration::from_millis(250)).await;
+                for ((name, now), (_, earlier)) in writes(stage).iter().zip(&earlier) {
+                    ensure!(now.len() == earlier.len(), "RESTLESS: {name} sent {:?}", now.last());
+                }
+            }
+            ensure!(cluster.get().await?.resource_version() == version, "RESTLESS: {CLUSTER} was written");
+            flat(stage, baseline, &before)
+        };
+        match spell.await {
+            Err(_) if begun.elapsed() < PATIENCE => {}
+            outcome => return outcome,
+        }
+    }
+}
+
+fn writes<'a>(stage: &'a Stage<'_>) -> Vec<(&'a str, Vec<Exchange>)> {
+    // Heartbeats, and requests that store nothing.
+    let is_idle =
+        |path: &str| ["/leases/", "accessreviews", "/token", "dryRun"].iter().any(|it| path.contains(it));
+    let of = |writes: Vec<Exchange>| writes.into_iter().filter(|it| !is_idle(&it.path)).collect();
+    stage.fleet.seats().map(|seat| (seat.name.as_str(), of(seat.proxy.writes("")))).collect()
+}
+
+fn flat(stage: &Stage<'_>, baseline: &Memory, before: &Memory) -> Result<()> {
+    for (seat, (name, now)) in stage.fleet.seats().zip(measure(stage)?) {
+        let siblings = baseline.iter().filter(|(name, _)| name.starts_with(seat.install.name));
+        let (first, before) = (siblings.map(|(_, kib)| *kib).max().unwrap_or(0), before[&name]);
+        ensure!(now <= before + DRIFT_KIB, "GROWING: {name} went from {before} to {now} KiB at rest");
+        ensure!(now <= first + GROWTH_KIB, "GROWING: {name} went from {first} to {now} KiB in the run");
+    }
+    Ok(())
+}
+
+fn memory(stage: &Stage<'_>) -> Result<Memory> {
+    Ok(measure(stage)?.into_iter().collect())
+}
+
+/// Empty where there is no `/proc`.
+fn measure(stage: &Stage<'_>) -> Result<Vec<(String, u64)>> {
+    let of = |seat: &crate::fleet::Seat| {
+        let status = fs::read_to_string(format!("/proc/{}/status", seat.process()?.pid()))?;
+        let line = status.lines().find_map(|line| line.strip_prefix("RssAnon:")).context("no RssAnon")?;
+        Ok((seat.name.clone(), line.trim().trim_end_matches(" kB").parse()?))
+    };
+    stage.fleet.seats().filter(|_| cfg!(target_os = "linux")).map(of).collect()
+}

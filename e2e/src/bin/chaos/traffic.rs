@@ -1,0 +1,113 @@
+//! Runtime policies, and pods that keep sending what those deny.
+//!
+//! Only inside the lab, whose cgroups and pins go with it, does the daemon get the kernel. Elsewhere it has plain
+//! folders, enforces nothing, and only keeps the policies' status.
+
+use std::cell::RefCell;
+use std::collections::BTreeMap;
+use std::net::UdpSocket;
+use std::path::{Path, PathBuf};
+use std::{env, fs};
+
+use anyhow::{Context, Result, ensure};
+use e2e::runtime::sockets::{CGROUPS, is_blocked, socket_in};
+use e2e::{ControlPlane, runtime, within};
+use kube::ResourceExt;
+use serde_json::{Value, json};
+
+use crate::PATIENCE;
+use crate::pods::pods;
+use crate::stage::{NODE, SHOP, Stage};
+
+/// The policy that is never deleted.
+pub(crate) const POLICY: &str = "standing";
+/// Every version of it denies the first, and no policy the second.
+const DENIED: &str = "127.0.0.9";
+const ALLOWED: &str = "127.0.0.10";
+
+pub(crate) struct Traffic {
+    /// The daemon's.
+    pub(crate) flags: Vec<String>,
+    cgroups: Option<PathBuf>,
+    /// Those pods whose rules have been seen in force, each with its cgroup and a socket there.
+    senders: RefCell<BTreeMap<String, (PathBuf, UdpSocket)>>,
+}
+
+impl Traffic {
+    pub(crate) fn new(plane: &ControlPlane) -> Result<Self> {
+        let is_in_lab = env::var_os("TEST_LAB").is_some();
+        let (cgroups, pins) = if is_in_lab {
+            (Path::new(CGROUPS).join("chaos"), PathBuf::from("/sys/fs/bpf/chaos"))
+        } else {
+            (plane.dir().join("cgroups"), plane.dir().join("pins"))
+        };
+        [&cgroups, &pins].into_iter().try_for_each(fs::create_dir)?;
+        let flags = vec![
+            format!("--node-name={NODE}"),
+            format!("--cgroup-root={}", cgroups.display()),
+            format!("--pin-dir={}", pins.display()),
+            format!("--state-dir={}", plane.dir().join("daemon-state").display()),
+            "--observe-interval=1s".to_owned(),
+        ];
+        Ok(Self { flags, cgroups: is_in_lab.then_some(cgroups), senders: RefCell::default() })
+    }
+
+    pub(crate) async fn revise_policy(&self, stage: &Stage<'_>, round: u64) -> Result<()> {
+        stage.apply(&policy(POLICY, &[DENIED, &network(round)])).await.map(drop)
+    }
+
+    /// Adds or deletes a second policy for the same pods.
+    pub(crate) async fn toggle_policy(&self, stage: &Stage<'_>, round: u64) -> Result<()> {
+        if round.is_multiple_of(2) {
+            return stage.delete(&runtime::policies(&stage.client), "passing").await;
+        }
+        stage.apply(&policy("passing", &[&network(round)])).await.map(drop)
+    }
+
+    /// Starts a pod in place of any with this name, and waits until its rules are attached.
+    pub(crate) async fn start(&self, stage: &Stage<'_>, name: &str) -> Result<()> {
+        let old = self.senders.borrow_mut().remove(name);
+        if let Some((container, _)) = old {
+            container.ancestors().take(2).try_for_each(fs::remove_dir)?;
+        }
+        stage.delete(&pods(stage), name).await?;
+        let pod = runtime::pod(SHOP, name, NODE, json!({ "app": "limited" }));
+        let stored =
+            within(PATIENCE, "a pod is created", || runtime::create_pod(&stage.client, &pod)).await?;
+        let Some(root) = &self.cgroups else { return Ok(()) };
+        let id = pod["status"]["containerStatuses"][0]["containerID"].as_str().unwrap_or_default();
+        let (uid, id) = (stored.uid().unwrap_or_default(), id.trim_start_matches("containerd://"));
+        let container = root.join(format!("kubepods/pod{uid}/{id}"));
+        let socket = socket_in(&container)?;
+        within(PATIENCE, &format!("{name} has its rules"), || async {
+            is_blocked(&socket, DENIED)?.then_some(()).context("its traffic passes")
+        })
+        .await?;
+        self.senders.borrow_mut().insert(name.to_owned(), (container, socket));
+        Ok(())
+    }
+
+    pub(crate) fn probe(&self, stage: &Stage<'_>) -> Result<()> {
+        for (name, (_, socket)) in self.senders.borrow().iter() {
+            ensure!(is_blocked(socket, DENIED)?, "LEAKED: {name} reached {DENIED}");
+            ensure!(!is_blocked(socket, ALLOWED)?, "BLOCKED: {name} cannot reach {ALLOWED}");
+            stage.count("Checked: denied packets");
+        }
+        Ok(())
+    }
+
+    /// Each denied packet is a finding, which the daemon is right to report.
+    pub(crate) fn stop(&self) {
+        self.senders.take();
+    }
+}
+
+fn network(round: u64) -> String {
+    format!("127.1.{}.0/24", round % 256)
+}
+
+fn policy(name: &str, denied: &[&str]) -> Value {
+    let (selector, rule) = (json!({ "matchLabels": { "app": "limited" } }), json!({ "values": denied }));
+    let behaviors = json!([{ "network": { "deny": rule } }]);
+    runtime::policy(name, json!({ "mode": "enforce", "podSelector": selector, "behaviors": behaviors }))
+}

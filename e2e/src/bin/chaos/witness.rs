@@ -1,0 +1,106 @@
+//! The checks that hold at every moment. Secrets and requests are watched, so that each version is judged.
+
+use std::fmt::Debug;
+use std::time::Duration;
+
+use anyhow::{Context, Result, ensure};
+use e2e::tls::Identity;
+use futures::StreamExt;
+use jiff::Timestamp;
+use k8s_openapi::api::certificates::v1::CertificateSigningRequest;
+use k8s_openapi::api::core::v1::Secret;
+use k8s_openapi::serde::de::DeserializeOwned;
+use kube::runtime::watcher::{Config, Event, watcher};
+use kube::{Api, Resource, ResourceExt};
+use openssl::x509::X509;
+use tokio::time::sleep;
+
+use crate::churn::{PASSING, STANDING};
+use crate::credential::{self, FORBIDDEN};
+use crate::hub::AGENT_NAMESPACE;
+use crate::ledger::Entry;
+use crate::stage::{SHOP, Stage};
+
+const PROBE_GAP: Duration = Duration::from_millis(2);
+const INSPECTION_GAP: Duration = Duration::from_millis(25);
+const RECONNECT_GAP: Duration = Duration::from_millis(200);
+
+/// Returns only with a violation.
+pub(crate) async fn watch(stage: &Stage<'_>) -> Result<()> {
+    tokio::try_join!(
+        follow(stage, secret),
+        follow(stage, request),
+        every(PROBE_GAP, || stage.traffic.as_ref().map_or(Ok(()), |traffic| traffic.probe(stage))),
+        every(INSPECTION_GAP, || {
+            stage.fleet.none_exited()?;
+            stage.volumes.as_ref().map_or(Ok(()), |volumes| volumes.inspect(stage))?;
+            stage.ledger.borrow().none_expired(Timestamp::now(), stage.calendar.now())
+        }),
+    )
+    .map(drop)
+}
+
+async fn every(gap: Duration, check: impl Fn() -> Result<()>) -> Result<()> {
+    loop {
+        check()?;
+        sleep(gap).await;
+    }
+}
+
+/// `judge` is also told whether the object has been deleted.
+async fn follow<K>(stage: &Stage<'_>, judge: fn(&Stage<'_>, &K, bool) -> Result<()>) -> Result<()>
+where
+    K: Resource<DynamicType = ()> + Clone + Debug + DeserializeOwned + Send + 'static,
+{
+    let mut events = watcher(Api::<K>::all(stage.client.clone()), Config::default()).boxed();
+    loop {
+        match events.next().await.context("the watch has ended")? {
+            Ok(Event::Apply(object) | Event::InitApply(object)) => judge(stage, &object, false)?,
+            Ok(Event::Delete(object)) => judge(stage, &object, true)?,
+            Ok(Event::Init | Event::InitDone) => {}
+            Err(_) => sleep(RECONNECT_GAP).await,
+        }
+    }
+}
+
+pub(crate) fn title(namespace: &str, name: &str) -> String {
+    format!("Secret {namespace}/{name}")
+}
+
+fn secret(stage: &Stage<'_>, secret: &Secret, is_deleted: bool) -> Result<()> {
+    let (namespace, name) = (secret.namespace().unwrap_or_default(), secret.name_any());
+    let title = title(&namespace, &name);
+    ensure!(namespace != FORBIDDEN, "FORBIDDEN: {title} was written for an account without access");
+    if namespace != SHOP && (namespace != AGENT_NAMESPACE || name != e2e::registration::Agent::SECRET) {
+        return Ok(());
+    }
+    let file = |name| secret.data.as_ref().and_then(|data| data.get(name)).map(|it| it.0.clone());
+    let Some(chain) = file("tls.crt").filter(|_| !is_deleted) else {
+        return stage.ledger.borrow().absent(&title);
+    };
+    let identity = Identity {
+        chain,
+        key: file("tls.key").unwrap_or_default(),
+        roots: file("ca.crt").unwrap_or_default(),
+    };
+    let ends = credential::judge(&identity).with_context(|| format!("in {title}"))?;
+    stage.count(if namespace == SHOP {
+        "Checked: versions of TLS Secrets"
+    } else {
+        "Checked: versions of the hub Secret"
+    });
+    if name.starts_with(PASSING) {
+        return Ok(());
+    }
+    let (uid, is_shifted) = (secret.uid().unwrap_or_default(), STANDING.contains(&name.as_str()));
+    stage.ledger.borrow_mut().record(&title, Entry { uid, ends, is_shifted })
+}
+
+fn request(stage: &Stage<'_>, request: &CertificateSigningRequest, _: bool) -> Result<()> {
+    let (name, status) = (request.name_any(), request.status.clone().unwrap_or_default());
+    let is_approved = status.conditions.iter().flatten().any(|condition| condition.type_ == "Approved");
+    ensure!(!(is_approved && name.starts_with(FORBIDDEN)), "FORBIDDEN: the request {name} was approved");
+    stage.count("Checked: versions of requests");
+    let Some(chain) = status.certificate else { return Ok(()) };
+    credential::permitted(&X509::from_pem(&chain.0)?).with_context(|| format!("in the request {name}"))
+}
