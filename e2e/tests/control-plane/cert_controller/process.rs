@@ -43,7 +43,9 @@ async fn a_leader_that_is_cut_off_steps_down_before_another_takes_over() -> Resu
 
     let silence = proxy.add(Rule::new("*", "/leases", Fault::Delay(Duration::from_secs(3600))));
     becomes("the second leads", json!(true), || leads(&second)).await?;
-    assert_eq!((leads(&first).await?, proxy.open_watches("")), (json!(false), 0));
+    assert_eq!(leads(&first).await?, json!(false));
+    // A standby has one watch, of the CA Secret by name.
+    assert_eq!(["", "/secrets?", "fieldSelector=metadata.name"].map(|it| proxy.open_watches(it)), [1; 3]);
     scene.renew("web", "a").await?;
     scene.revision("web", 2).await?;
     assert_eq!(scene.writes("secrets"), 1);
