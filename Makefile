@@ -20,13 +20,11 @@ CLUSTER = "$$CARGO_TARGET_DIR/debug/cluster"
 help: ## List the targets
 	@awk -F ':.*## ' '/^[a-z-]+:.*## / { printf "  make %-13s %s\n", $$1, $$2 }' Makefile
 
-demo: ## Renew a certificate, join a hub, serve a Key Vault certificate, and give pods identities and limits where nodes can run
+demo: ## Walk through all six programs, and say which parts this machine cannot show
 	@scripts/setup build cluster
 	@$(BUILD)
 	@$(RUN) $(CLUSTER) demo
-	@$(RUN) $(CLUSTER) demo-registration
-	@$(RUN) $(CLUSTER) demo-keyvault
-	@$(RUN) scripts/on-nodes "the demo of pod identities and runtime policies" "$$CARGO_TARGET_DIR/debug" \
+	@$(RUN) scripts/on-nodes "the demo of kubelet-podcert-agent and runtime-policy-daemon" "$$CARGO_TARGET_DIR/debug" \
 		$(CLUSTER) demo-pods demo-runtime
 
 up: ## Start a control plane and the controller, and leave them running

@@ -12,10 +12,16 @@ async fn cluster(action: &str, dir: &Path) -> Result<String> {
 }
 
 #[tokio::test]
-async fn the_demo_issues_connects_and_renews() -> Result<()> {
+async fn the_demo_walks_through_the_parts_without_nodes_and_says_what_it_cannot_show() -> Result<()> {
     let output = cluster("demo", Path::new("unused")).await?;
     let serials: Vec<_> = output.lines().filter_map(|line| Some(line.split_once(" serial: ")?.1)).collect();
     assert!(output.contains("web        True") && serials.len() == 2 && serials[0] != serials[1], "{output}");
+    let parts: Vec<_> =
+        output.lines().filter_map(|line| line.strip_prefix("== ")?.split(' ').next()).collect();
+    assert_eq!(parts, ["1/5", "2/5", "3/5"], "{output}");
+    for text in ["hub does not accept this cluster", "blog gets no Secret", "NOT SHOWN: Azure itself"] {
+        assert!(output.contains(text), "no {text:?} in {output}");
+    }
     Ok(())
 }
 

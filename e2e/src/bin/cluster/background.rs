@@ -11,7 +11,7 @@ use std::process::{Command, Stdio};
 use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
-use e2e::{binaries, eventually};
+use e2e::{Controller, Options, binaries, eventually};
 
 const LOCK: &str = "lock";
 const STOP: &str = "stop";
@@ -56,7 +56,8 @@ pub(crate) async fn serve(dir: &Path) -> Result<()> {
     let lock = File::create(dir.join(LOCK))?;
     lock.try_lock().context("another cluster is starting")?;
     let run = async {
-        let (plane, _controller) = crate::start(Some(dir.join(DATA))).await?;
+        let (crds, data) = (Controller::crds().await?, Some(dir.join(DATA)));
+        let (plane, _controller) = crate::start(Options { crds, dir: data, ..Options::default() }).await?;
         // The link's target is in a folder that only its owner can read.
         std::os::unix::fs::symlink(plane.kubeconfig(), dir.join(KUBECONFIG))?;
         // This fails if `up` was interrupted, and then the cluster goes too.

@@ -2,7 +2,7 @@
 
 use anyhow::{Context, Result, ensure};
 use e2e::keyvault::{self, Azure, Issued, Operator};
-use e2e::{ControlPlane, Options, eventually, manifests, step, tls};
+use e2e::{ControlPlane, eventually, manifests, step, tls};
 use k8s_openapi::api::apps::v1::ReplicaSet;
 use k8s_openapi::api::core::v1::Secret;
 use kube::api::ListParams;
@@ -10,31 +10,28 @@ use kube::{Api, Client, Resource, ResourceExt};
 use openssl::x509::X509;
 use serde_json::json;
 
-use crate::demo::show;
+use crate::walk::show;
 
 const CLASS: &str = "webapprouting.kubernetes.azure.com";
 const CLIENT_ID: &str = "c11e0000-0000-4000-8000-000000000001";
 const VAULT: &str = "contoso";
 const SECRET: &str = "keyvault-web";
 
-pub(crate) async fn run() -> Result<()> {
-    println!("\nNext, an Ingress gets its certificate from Key Vault. A stand-in on loopback plays Azure.");
-    let options = Options { crds: keyvault::CRDS.to_owned(), ..Options::default() };
-    let plane = step("Starting a control plane", ControlPlane::start(options)).await?;
+pub(crate) async fn run(plane: &ControlPlane) -> Result<()> {
     let (client, azure, first) = (plane.client()?, Azure::start()?, Issued::new("web.test")?);
     azure.federate(CLIENT_ID, &keyvault::subject("shop", "keyvault"));
     azure.allow(CLIENT_ID, VAULT);
     azure.put(VAULT, "web", &first.content()?);
 
-    let operator = step("Starting keyvault-ingress in csi mode", Operator::start(&plane, &[])).await?;
+    let operator = step("Starting keyvault-ingress in csi mode", Operator::start(plane, &[])).await?;
     let title = format!("Creating the Ingress shop/web, annotated with {}", keyvault::uri(VAULT, "web"));
-    step(&title, add_ingress(&plane, "shop")).await?;
+    step(&title, add_ingress(plane, "shop")).await?;
     step("Writing the Secret, in place of the CSI driver", play_driver(&client, &first)).await?;
-    show(&plane, "-n shop get secretproviderclasses,deployments,secrets -o name").await?;
+    show(plane, "-n shop get secretproviderclasses,deployments,secrets -o name").await?;
     let uid = show_secret(&client, &first, "ReplicaSet").await?;
 
     operator.terminate().await?;
-    let direct = Operator::direct(&plane, &azure, &["--poll-interval=1s"]);
+    let direct = Operator::direct(plane, &azure, &["--poll-interval=1s"]);
     let _operator = step("Restarting it with --mode=direct --poll-interval=1s", direct).await?;
     let placeholder_gone = eventually("only the Secret is left", || async {
         let left =
@@ -43,7 +40,7 @@ pub(crate) async fn run() -> Result<()> {
         Ok(())
     });
     step("Waiting for the hand-over", placeholder_gone).await?;
-    show(&plane, "-n shop get secretproviderclasses,deployments,secrets -o name").await?;
+    show(plane, "-n shop get secretproviderclasses,deployments,secrets -o name").await?;
     show_secret(&client, &first, "Ingress").await?;
 
     let second = first.renewed()?;
@@ -51,22 +48,22 @@ pub(crate) async fn run() -> Result<()> {
     ensure!(show_secret(&client, &second, "Ingress").await? == uid, "the Secret has been replaced");
 
     step("In the namespace blog, copying that Ingress and its ServiceAccount", async {
-        add_ingress(&plane, "blog").await?;
+        add_ingress(plane, "blog").await?;
         keyvault::event_on(&client, "blog", "Ingress", "web", "TokenExchangeFailed", "AADSTS").await
     })
     .await?;
-    show(&plane, "-n blog events --for ingress/web").await?;
+    show(plane, "-n blog events --for ingress/web").await?;
     let stolen = Api::<Secret>::namespaced(client, "blog").get_opt(SECRET).await?;
     ensure!(stolen.is_none(), "blog has the Secret");
-    println!(
-        "The identity is federated with shop alone, so blog gets no Secret. The cluster is removed now."
-    );
+    println!("The identity is federated with shop alone, so blog gets no Secret.");
+    println!("\nNOT SHOWN: Azure itself and the Secrets Store CSI driver. Stand-ins played both.");
     Ok(())
 }
 
 async fn add_ingress(plane: &ControlPlane, namespace: &str) -> Result<()> {
     let client = plane.client()?;
-    plane.kubectl(&["create", "namespace", namespace]).await?;
+    let manifest = json!({ "apiVersion": "v1", "kind": "Namespace", "metadata": { "name": namespace } });
+    manifests::apply_object(&client, &manifest).await?;
     Operator::allow_tokens(plane, namespace).await?;
     manifests::apply_object(&client, &keyvault::account(namespace, "keyvault", CLIENT_ID)).await?;
     let ingress = keyvault::ingress(namespace, "web", CLASS, &keyvault::uri(VAULT, "web"), Some("keyvault"));

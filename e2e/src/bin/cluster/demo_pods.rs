@@ -6,9 +6,12 @@ use e2e::site::{Site, mutual_tls_example, spiffe_id};
 use e2e::{eventually, step};
 use serde_json::Value;
 
+use crate::walk::Part;
+
 const NAMESPACE: &str = "mesh";
 
 pub(crate) async fn run() -> Result<()> {
+    Part::Pods.begin();
     let site = Site::from_env().await?;
     for program in ["cert-controller", AGENT] {
         step(&format!("Installing the chart {program}, with no values"), site.install(program)).await?;

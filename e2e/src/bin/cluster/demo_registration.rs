@@ -5,20 +5,22 @@ use e2e::registration::{ACCEPTED, AVAILABLE, Agent, Hub};
 use e2e::{ControlPlane, Options, Program, eventually, step};
 use serde_json::json;
 
-use crate::demo::show;
+use crate::walk::show;
 
 const CLUSTER: &str = "prod";
 
-pub(crate) async fn run() -> Result<()> {
-    println!("\nNext, a cluster joins a hub.");
-    let hub = step("Starting a hub with registration-approver", Hub::start(Options::default(), &[])).await?;
-    let managed = step("Starting a second control plane", ControlPlane::start(Options::default())).await?;
+pub(crate) async fn run(managed: &ControlPlane) -> Result<()> {
+    let hub = step(
+        "Starting a second cluster as the hub, with registration-approver",
+        Hub::start(Options::default(), &[]),
+    )
+    .await?;
     let title =
         format!("On the hub: registration-approver bootstrap-kubeconfig --server {}", hub.plane.url());
     let bootstrap = step(&title, hub.print_bootstrap_kubeconfig()).await?;
 
-    let (cluster, agent) = (hub.cluster(CLUSTER)?, Agent::install(&managed, CLUSTER, &bootstrap).await?);
-    let title = format!("On the other: starting registration-agent with that file and the name {CLUSTER}");
+    let (cluster, agent) = (hub.cluster(CLUSTER)?, Agent::install(managed, CLUSTER, &bootstrap).await?);
+    let title = format!("On ours: starting registration-agent with that file and the name {CLUSTER}");
     let program = step(&title, agent.spawn()).await?;
     program.wait_until_unready("waiting for approval").await?;
     show_readyz(&program).await?;
@@ -41,7 +43,7 @@ pub(crate) async fn run() -> Result<()> {
     })
     .await?;
     show_readyz(&program).await?;
-    println!("\nThe agent's key never left its cluster. Both clusters are removed now.");
+    println!("\nThe agent's key never left its cluster. The hub is removed now.");
     Ok(())
 }
 

@@ -1,18 +1,23 @@
 //! The last part of `make demo`: a running pod loses a Service and a protocol, and gets them back.
 
 use anyhow::{Result, ensure};
-use e2e::busybox::Busybox;
+use e2e::busybox::{Busybox, REFUSED};
 use e2e::runtime::{self, PROGRAM};
 use e2e::site::Site;
 use e2e::{binaries, eventually, manifests, step};
+use serde_json::json;
+
+use crate::walk::Part;
 
 const EXAMPLE: &str = "examples/runtime-policy-daemon/2-deny-list.yaml";
 const POLICY: &str = "storefront-limits";
 const CLIENT: &str = "storefront";
+const FILE_POLICY: &str = "storefront-files";
+const FILE: &str = "/tmp/index.html";
 
 pub(crate) async fn run() -> Result<()> {
+    Part::Runtime.begin();
     let site = Site::from_env().await?;
-    println!();
     step(&format!("Installing the chart {PROGRAM}, with no values"), site.install(PROGRAM)).await?;
     let shop = Busybox::new(&site, "shop").await?;
     let [ledger, catalogue] = ["ledger", "catalogue"].map(|name| shop.host(name));
@@ -60,6 +65,38 @@ pub(crate) async fn run() -> Result<()> {
         shop.reaches(CLIENT, &ledger).await
     })
     .await?;
-    println!("\nNo pod was changed or restarted.");
+    println!("\nNo pod was changed or restarted.\n");
+    close_a_file(&site, &shop).await
+}
+
+/// Not every kernel has BPF LSM. The daemon knows, and its status says so.
+async fn close_a_file(site: &Site, shop: &Busybox<'_>) -> Result<()> {
+    let spec = json!({
+        "mode": "enforce",
+        "namespaceSelector": { "matchLabels": { "kubernetes.io/metadata.name": shop.namespace } },
+        "podSelector": { "matchLabels": { "app": CLIENT } },
+        "behaviors": [{ "open": { "deny": { "values": [FILE] } } }],
+    });
+    let applied = step(&format!("Applying a policy that denies opening {FILE}"), async {
+        site.apply(runtime::policy(FILE_POLICY, spec)).await?;
+        eventually("the daemons have answered", || async {
+            let applied = runtime::condition(&site.client, FILE_POLICY, "Applied").await?;
+            let reason = &applied["reason"];
+            ensure!(reason == "Enforcing" || reason == "EnforcementUnavailable", "it is {applied}");
+            Ok(applied)
+        })
+        .await
+    })
+    .await?;
+
+    if applied["reason"] == "Enforcing" {
+        let command = format!("cat {FILE}");
+        shop.await_output(CLIENT, &command, REFUSED).await?;
+        println!("\n{CLIENT}$ {command}\n{}", shop.sh(CLIENT, &command).await?);
+    } else {
+        let cause = applied["message"].as_str().unwrap_or_default();
+        println!("\nNOT SHOWN: rules on files and programs. The policy's status says:\n  {cause}");
+        println!("`make test-kernel` runs those rules on another kernel, under QEMU.");
+    }
     Ok(())
 }

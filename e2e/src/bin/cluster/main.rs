@@ -1,17 +1,18 @@
 //! A throwaway cluster with our programs on it: `make demo`, `make up` and `make down`.
 
 mod background;
-mod demo;
+mod demo_certificates;
 mod demo_keyvault;
 mod demo_pods;
 mod demo_registration;
 mod demo_runtime;
+mod walk;
 
 use std::path::{Path, PathBuf};
 
 use anyhow::Result;
 use clap::{Parser, ValueEnum};
-use e2e::{ControlPlane, Controller, binaries, objects, step};
+use e2e::{ControlPlane, Controller, Options, binaries, objects, step};
 
 /// Runs kubetrust on a throwaway control plane.
 #[derive(Parser)]
@@ -26,12 +27,8 @@ struct Flags {
 
 #[derive(Clone, Copy, ValueEnum)]
 enum Action {
-    /// Issue, use and renew a certificate, then clean up
+    /// Renew a certificate, join a hub and serve an Ingress from a stand-in for Key Vault, then clean up
     Demo,
-    /// Join a cluster to a hub and deny it, then clean up
-    DemoRegistration,
-    /// Serve an Ingress from a stand-in for Key Vault, in both modes, then clean up
-    DemoKeyvault,
     /// Give pods identities, on the cluster that `scripts/on-nodes` provides
     DemoPods,
     /// Take a Service and a protocol from a running pod, on such a cluster
@@ -57,9 +54,7 @@ async fn main() -> Result<()> {
 
 async fn perform(action: Action, dir: &Path) -> Result<()> {
     match action {
-        Action::Demo => demo::run().await,
-        Action::DemoRegistration => demo_registration::run().await,
-        Action::DemoKeyvault => demo_keyvault::run().await,
+        Action::Demo => walk::without_nodes().await,
         Action::DemoPods => demo_pods::run().await,
         Action::DemoRuntime => demo_runtime::run().await,
         Action::Up => background::up(dir),
@@ -69,9 +64,9 @@ async fn perform(action: Action, dir: &Path) -> Result<()> {
 }
 
 /// Starts the control plane and the controller, and applies the examples.
-async fn start(dir: Option<PathBuf>) -> Result<(ControlPlane, Controller)> {
+async fn start(options: Options) -> Result<(ControlPlane, Controller)> {
     let title = "Starting etcd, kube-apiserver and kube-controller-manager on loopback";
-    let plane = step(title, ControlPlane::for_certificates(dir)).await?;
+    let plane = step(title, ControlPlane::start(options)).await?;
     let controller =
         step("Starting cert-controller on its embedded CA", Controller::on(&plane).start()).await?;
     let examples = binaries::repository().join("examples/cert-controller");

@@ -1,16 +1,17 @@
-//! The story that `make demo` tells.
+//! The part of `make demo` in which two services use their certificates, and one is renewed.
 
 use anyhow::{Result, ensure};
 use e2e::tls::{self, Identity};
 use e2e::{ControlPlane, objects, step};
 
+use crate::walk::show;
+
 const SERVER_NAME: &str = "web.shop.svc";
 
-pub(crate) async fn run() -> Result<()> {
-    let (plane, _controller) = crate::start(None).await?;
+pub(crate) async fn run(plane: &ControlPlane) -> Result<()> {
     let client = plane.client()?;
-    show(&plane, "get clusterissuers").await?;
-    show(&plane, "-n shop get certificates").await?;
+    show(plane, "get clusterissuers").await?;
+    show(plane, "-n shop get certificates").await?;
 
     let checkout = Identity::fetch(&client, "shop", "checkout-tls").await?;
     let before = Identity::fetch(&client, "shop", "web-tls").await?;
@@ -18,24 +19,14 @@ pub(crate) async fn run() -> Result<()> {
         .await?;
 
     let renew = format!("-n shop annotate certificate web {}/renew-requested=now", objects::GROUP);
-    show(&plane, &renew).await?;
+    show(plane, &renew).await?;
     step("Waiting for the renewal", objects::revision(&objects::certificates(&client, "shop"), "web", 2))
         .await?;
     let after = Identity::fetch(&client, "shop", "web-tls").await?;
     step("Mutual TLS again, with the new key and certificate", connect(&after, &checkout)).await?;
     let (old, new) = (serial(&before)?, serial(&after)?);
     ensure!(old != new, "the serial number has not changed");
-    println!("\nOld serial: {old}\nNew serial: {new}\n");
-    println!("The cluster is removed now. `make up` starts one that stays.");
-    Ok(())
-}
-
-pub(crate) async fn show(plane: &ControlPlane, command: &str) -> Result<()> {
-    let words: Vec<_> = command.split(' ').collect();
-    // JSON is shown as a shell needs it.
-    let quote = |word: &&str| if word.starts_with('{') { format!("'{word}'") } else { (*word).to_owned() };
-    let shown: Vec<_> = words.iter().map(quote).collect();
-    println!("\n$ kubectl {}\n{}", shown.join(" "), plane.kubectl(&words).await?);
+    println!("\nOld serial: {old}\nNew serial: {new}");
     Ok(())
 }
 
