@@ -18,11 +18,11 @@ use serde_json::{Value, json};
 use crate::registration::nothing_is_forbidden;
 use crate::site::{KUBELET_PATIENCE, Site};
 
-const PROGRAM: &str = "keyvault-ingress";
+pub(crate) const PROGRAM: &str = "keyvault-ingress";
 const NAMESPACE: &str = "kubetrust-keyvault-ingress";
 const SHOP: &str = "kubetrust-test-shop";
 const BLOG: &str = "kubetrust-test-blog";
-const NODE1: &str = "10.200.0.1:0";
+pub(crate) const NODE1: &str = "10.200.0.1:0";
 
 // As the examples have them.
 const VAULT: &str = "my-vault";
@@ -54,8 +54,8 @@ async fn the_examples_go_from_placeholders_to_direct_reads_under_the_charts_own_
     nothing_is_forbidden(&site, NAMESPACE, PROGRAM).await?;
     assert_eq!(azure.requests().len(), 0);
     let uid = write_as_the_driver(&site, &synced).await?;
-    let server = start_server(&site).await?;
-    serves(server, &synced).await?;
+    let server = start_server(&site, SHOP, "web").await?;
+    serves(server, HOST, &synced).await?;
 
     let (imported, blog) = (synced.renewed()?, Issued::new("blog.example.com")?);
     azure.put(VAULT, "shop", &imported.rc2_pfx(&[Part::Key, Part::Root, Part::Intermediate, Part::Leaf])?);
@@ -66,14 +66,14 @@ async fn the_examples_go_from_placeholders_to_direct_reads_under_the_charts_own_
     holds(&site, SHOP, "kv-gw-cert-shop-https", &imported).await?;
     event_on(&site.client, BLOG, "Ingress", "blog", "NotPermitted", "").await?;
     assert!(azure.requests().iter().all(|request| request.client_id == SHOP_IDENTITY));
-    serves(server, &imported).await?;
+    serves(server, HOST, &imported).await?;
 
     // Neither a new version nor a new grant replaces or restarts a pod.
     let (renewed, before) = (imported.renewed()?, containers(&site).await?);
     azure.put(VAULT, "shop", &renewed.content()?);
     let grants = json!([{ "namespaces": [BLOG], "vault": VAULT, "certificates": ["blog"] }]);
     upgrade(&site, &format!("--set-json sharedIdentity.grants={grants}")).await?;
-    serves(server, &renewed).await?;
+    serves(server, HOST, &renewed).await?;
     holds(&site, BLOG, "keyvault-blog", &blog).await?;
     placeholders_go(&site, BLOG).await?;
     assert_eq!(containers(&site).await?, before);
@@ -81,7 +81,9 @@ async fn the_examples_go_from_placeholders_to_direct_reads_under_the_charts_own_
 
     site.run_in(NAMESPACE, "helm", &format!("uninstall {PROGRAM}"), &[]).await?;
     assert_eq!(holds(&site, SHOP, "keyvault-shop", &renewed).await?.uid(), uid);
-    site.kubectl_in(SHOP, "delete pod web").await.map(drop)
+    // The next release of this chart has another stand-in.
+    site.kubectl_in(BLOG, "delete ingresses --all").await?;
+    site.kubectl_in(SHOP, "delete pods,ingresses,gateways --all").await.map(drop)
 }
 
 /// In `csi` mode, with what `direct` mode will need.
@@ -100,6 +102,10 @@ async fn install(site: &Site, azure: &Azure) -> Result<()> {
         },
         "extraArgs": [format!("--azure-connect-to={}", azure.address())],
     });
+    install_values(site, &values).await
+}
+
+pub(crate) async fn install_values(site: &Site, values: &Value) -> Result<()> {
     let file = tempfile::NamedTempFile::new()?;
     fs::write(file.path(), values.to_string())?;
     site.install_with(PROGRAM, &format!("--values {}", file.path().display())).await
@@ -138,11 +144,12 @@ async fn write_as_the_driver(site: &Site, issued: &Issued) -> Result<Option<Stri
     Ok(site.apply(secret).await?.uid())
 }
 
-async fn start_server(site: &Site) -> Result<IpAddr> {
+/// Starts a pod that presents the Secret `keyvault-shop`.
+pub(crate) async fn start_server(site: &Site, namespace: &str, name: &str) -> Result<IpAddr> {
     let pod = json!({
         "apiVersion": "v1",
         "kind": "Pod",
-        "metadata": { "name": "web", "namespace": SHOP },
+        "metadata": { "name": name, "namespace": namespace },
         "spec": {
             "securityContext": { "runAsNonRoot": true, "seccompProfile": { "type": "RuntimeDefault" } },
             "terminationGracePeriodSeconds": 1,
@@ -156,13 +163,14 @@ async fn start_server(site: &Site) -> Result<IpAddr> {
             "volumes": [{ "name": "tls", "secret": { "secretName": "keyvault-shop" } }],
         },
     });
-    site.apply_all(SHOP, &[pod]).await?;
-    site.await_pods(SHOP, &["web"]).await?;
-    Ok(site.kubectl_in(SHOP, "get pod web --output jsonpath={.status.podIP}").await?.parse()?)
+    site.apply_all(namespace, &[pod]).await?;
+    site.await_pods(namespace, &[name]).await?;
+    let line = format!("get pod {name} --output jsonpath={{.status.podIP}}");
+    Ok(site.kubectl_in(namespace, &line).await?.parse()?)
 }
 
 /// Waits until a client that is given only the root accepts the server, and sees this leaf.
-async fn serves(server: IpAddr, issued: &Issued) -> Result<()> {
+pub(crate) async fn serves(server: IpAddr, host: &str, issued: &Issued) -> Result<()> {
     const TIMEOUT: Duration = Duration::from_secs(5);
     let mut connector = SslConnector::builder(SslMethod::tls_client())?;
     connector.cert_store_mut().add_cert(issued.root.certificate.clone())?;
@@ -170,14 +178,14 @@ async fn serves(server: IpAddr, issued: &Issued) -> Result<()> {
     within(KUBELET_PATIENCE, "the server presents the certificate", || async {
         let stream = TcpStream::connect_timeout(&(server, 8443).into(), TIMEOUT)?;
         stream.set_read_timeout(Some(TIMEOUT))?;
-        let leaf = connector.connect(HOST, stream)?.ssl().peer_certificate();
+        let leaf = connector.connect(host, stream)?.ssl().peer_certificate();
         ensure!(leaf.as_ref() == Some(&issued.leaf.certificate), "it presents another");
         Ok(())
     })
     .await
 }
 
-async fn holds(site: &Site, namespace: &str, name: &str, issued: &Issued) -> Result<Secret> {
+pub(crate) async fn holds(site: &Site, namespace: &str, name: &str, issued: &Issued) -> Result<Secret> {
     let (secrets, chain) = (Api::<Secret>::namespaced(site.client.clone(), namespace), issued.chain_pem()?);
     within(KUBELET_PATIENCE, &format!("Secret {name} holds the vault's chain"), || async {
         let secret = secrets.get(name).await?;

@@ -13,4 +13,5 @@ mod registration;
 mod rotation;
 mod runtime;
 mod site;
+mod story;
 mod workloads;

@@ -14,8 +14,8 @@ use serde_json::json;
 
 use crate::site::Site;
 
-const APPROVER: &str = "registration-approver";
-const AGENT: &str = "registration-agent";
+pub(crate) const APPROVER: &str = "registration-approver";
+pub(crate) const AGENT: &str = "registration-agent";
 const HUB_NAMESPACE: &str = "kubetrust-registration-approver";
 const AGENT_NAMESPACE: &str = "kubetrust-registration-agent";
 /// `scripts/test-nodes` removes the namespace of this name.
@@ -25,20 +25,7 @@ const CLUSTER: &str = "node-tests-cluster";
 async fn a_cluster_joins_changes_its_driver_and_leaves_under_the_charts_own_rights() -> Result<()> {
     let site = Site::installed().await?;
     site.install_with(APPROVER, "--set drivers={csr,token}").await?;
-    let bootstrap = tempfile::NamedTempFile::new()?;
-    std::fs::write(bootstrap.path(), bootstrap_kubeconfig(&site).await?)?;
-
-    // No --wait: the agent is unready until it is let in.
-    site.namespace(AGENT_NAMESPACE).await?;
-    let line = format!("install {AGENT} {} --set clusterName={CLUSTER} --set-file", image_values());
-    let value = format!("bootstrapKubeconfig={}", bootstrap.path().display());
-    site.run_in(AGENT_NAMESPACE, "helm", &line, &[Path::new(&value), chart(AGENT).as_path()]).await?;
-
-    let cluster = Cluster::through(site.client.clone(), CLUSTER);
-    approve(&site, &cluster).await?;
-    let spec = json!({ "hubAcceptsClient": true, "leaseDurationSeconds": 2 });
-    eventually("the cluster is accepted", || cluster.set(spec.clone())).await?;
-    reports_in(&site, &cluster).await?;
+    let cluster = join(&site, CLUSTER).await?;
     has_the_nodes_capacity(&site, &cluster).await?;
     nothing_is_forbidden(&site, AGENT_NAMESPACE, AGENT).await?;
 
@@ -58,14 +45,39 @@ async fn a_cluster_joins_changes_its_driver_and_leaves_under_the_charts_own_righ
     reports_in(&site, &cluster).await?;
     nothing_is_forbidden(&site, AGENT_NAMESPACE, AGENT).await?;
 
+    leave(&site, &cluster).await
+}
+
+/// Installs the agent's chart, lets it in as `name`, and waits until it reports to the approver.
+pub(crate) async fn join<'a>(site: &'a Site, name: &str) -> Result<Cluster<'a>> {
+    let bootstrap = tempfile::NamedTempFile::new()?;
+    std::fs::write(bootstrap.path(), bootstrap_kubeconfig(site).await?)?;
+
+    // No --wait: the agent is unready until it is let in.
+    site.namespace(AGENT_NAMESPACE).await?;
+    let line = format!("install {AGENT} {} --set clusterName={name} --set-file", image_values());
+    let value = format!("bootstrapKubeconfig={}", bootstrap.path().display());
+    site.run_in(AGENT_NAMESPACE, "helm", &line, &[Path::new(&value), chart(AGENT).as_path()]).await?;
+
+    let cluster = Cluster::through(site.client.clone(), name);
+    approve(site, &cluster).await?;
+    let spec = json!({ "hubAcceptsClient": true, "leaseDurationSeconds": 2 });
+    eventually("the cluster is accepted", || cluster.set(spec.clone())).await?;
+    reports_in(site, &cluster).await?;
+    Ok(cluster)
+}
+
+/// Removes the cluster from the hub, and uninstalls both charts.
+pub(crate) async fn leave(site: &Site, cluster: &Cluster<'_>) -> Result<()> {
     cluster.delete().await?;
     cluster.gone().await?;
     // The clean-up needs rights too.
-    nothing_is_forbidden(&site, HUB_NAMESPACE, APPROVER).await?;
+    nothing_is_forbidden(site, HUB_NAMESPACE, APPROVER).await?;
     for (namespace, release) in [(AGENT_NAMESPACE, AGENT), (HUB_NAMESPACE, APPROVER)] {
         site.run_in(namespace, "helm", &format!("uninstall {release}"), &[]).await?;
     }
-    Ok(())
+    // Uninstalling keeps the credential.
+    site.kubectl_in(AGENT_NAMESPACE, &format!("delete secret {}", Agent::SECRET)).await.map(drop)
 }
 
 async fn bootstrap_kubeconfig(site: &Site) -> Result<String> {
@@ -81,6 +93,8 @@ async fn approve(site: &Site, cluster: &Cluster<'_>) -> Result<()> {
 
 async fn reports_in(site: &Site, cluster: &Cluster<'_>) -> Result<()> {
     site.kubectl_in(AGENT_NAMESPACE, "rollout status deployments --timeout=2m").await?;
+    // A pod that first stood by for the election still counts as ready for a few probes.
+    eventually("the cluster has its Lease", || cluster.renew_time()).await?;
     cluster.heartbeats(2).await?;
     cluster.condition(AVAILABLE, "True").await.map(drop)
 }

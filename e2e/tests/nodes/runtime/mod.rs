@@ -31,6 +31,16 @@ const VALUES: &str = r#"--set events.enabled=true --set-json
 
 static IS_INSTALLED: Mutex<bool> = Mutex::const_new(false);
 
+/// Installs the chart, unless an earlier test has left it there.
+pub(crate) async fn install_once(site: &Site) -> Result<()> {
+    let mut is_installed = IS_INSTALLED.lock().await;
+    if !*is_installed {
+        site.install_with(PROGRAM, VALUES).await?;
+        *is_installed = true;
+    }
+    Ok(())
+}
+
 struct Lab {
     site: Site,
     _shared: Option<RwLockReadGuard<'static, ()>>,
@@ -61,11 +71,7 @@ impl Lab {
     }
 
     async fn installed(self) -> Result<Self> {
-        let mut is_installed = IS_INSTALLED.lock().await;
-        if !*is_installed {
-            self.install_with(PROGRAM, VALUES).await?;
-            *is_installed = true;
-        }
+        install_once(&self).await?;
         Ok(self)
     }
 
