@@ -1,6 +1,6 @@
 //! The program's life: load files, wait for what it needs, stand by, lead, and stop.
 
-use std::cell::Cell;
+use std::cell::RefCell;
 use std::future::pending;
 use std::sync::Arc;
 use std::time::Duration;
@@ -120,28 +120,23 @@ impl Program<'_> {
     }
 
     /// Waits for the CRDs, the rights and the CA. Every replica does, so that a standby is ready to sign.
-    async fn prepare(&self, mut configured: Option<Lineup>) -> Result<Keeper> {
+    async fn prepare(&self, loaded: Option<Lineup>) -> Result<Keeper> {
         let Self { process, flags, source, .. } = self;
-        if configured.is_none() {
-            let attempt =
-                || async { load(source.as_ref()).await.map_or_else(|fatal| Ok(Err(fatal)), |it| it.map(Ok)) };
-            configured = process.insist(attempt).await?;
-        }
-        process.insist(|| self.preflight()).await;
-        // Files that the ledger refuses may be corrected meanwhile.
-        let is_stale = Cell::new(false);
-        let open = async || {
-            let lineup = match source {
-                Some(source) if is_stale.get() || source.has_changed() => {
-                    is_stale.set(true);
-                    Some(source.load().await?)
-                }
-                _ => configured.clone(),
-            };
-            Keeper::open(process, flags, lineup).await
+        let lineup = RefCell::new(loaded);
+        // The outer error may pass. The inner one ends the program, so that a wrong PIN is tried only once.
+        let attempt = async || -> Result<Result<Keeper>> {
+            if source.as_ref().is_some_and(|source| lineup.borrow().is_none() || source.has_changed()) {
+                lineup.take();
+                match load(source.as_ref()).await {
+                    Ok(loaded) => lineup.replace(loaded?),
+                    Err(fatal) => return Ok(Err(fatal)),
+                };
+            }
+            self.preflight().await.map_err(|missing| anyhow!("{missing}"))?;
+            let configured = lineup.borrow().clone();
+            Keeper::open(process, flags, configured).await.map(Ok)
         };
-        let open = || async { open().await.map_err(|error| format!("{error:#}")) };
-        Ok(process.insist(open).await)
+        process.insist(|| async { attempt().await.map_err(|error| format!("{error:#}")) }).await
     }
 
     async fn preflight(&self) -> Result<(), Missing> {

@@ -119,7 +119,9 @@ pub(super) fn plan(seen: &Observed<'_>) -> Plan {
     let others = stored.iter().filter(|owner| kind_of(owner).is_none()).cloned();
     let owners = others.chain(seen.claimants.iter().map(|owner| owner.reference(owner.uid == lead.uid)));
     let shape = Shape { terms, hosts, owners: owners.collect() };
-    if shape.hosts.is_empty() || seen.held.as_ref().is_some_and(|held| held.shape == shape) {
+    if shape.hosts.is_empty() && seen.is_withdrawn {
+        return Plan::Delete;
+    } else if shape.hosts.is_empty() || seen.held.as_ref().is_some_and(|held| held.shape == shape) {
         return Plan::Leave;
     }
     Plan::Write(shape)

@@ -122,6 +122,7 @@ fn a_certificate_follows_all_who_name_its_secret() {
         ("another controller", stored(json!([app(true)])), &[old], false, "Foreign"),
         ("no hosts yet", None, &[bare], false, "Leave"),
         ("no hosts any more", of(old), &[bare], false, "Leave"),
+        ("the one with hosts has left", of(old), &[bare], true, "Delete"),
         ("on its way out", deleting, &[old], false, "Leave"),
     ] {
         assert_eq!(outcome(held, claimants, is_withdrawn), want, "{case}");

@@ -105,7 +105,29 @@ async fn a_lost_session_goes_unnoticed_and_a_hung_token_holds_up_no_other_ca() -
         scene.revision(name, 1).await?;
     }
 
+    // An RSA key outlasts the failures to sign it, so the retries back off.
+    hsm.set(Trouble::RefusePin, true)?;
+    hsm.set(Trouble::LoseSession, true)?;
+    scene.create("rsa", json!({ "privateKey": { "algorithm": "RSA" } })).await?;
+    let backs_off = eventually("the pause grows", || async {
+        let is_long = |line: &str| line.contains("/rsa") && line.contains("retry_in=1s");
+        ensure!(controller.logs().lines().any(is_long));
+        Ok(())
+    });
+    controller.explain(backs_off.await)?;
+    hsm.set(Trouble::RefusePin, false)?;
+    files.write("pin", Hsm::PIN)?;
+    scene.revision("rsa", 1).await?;
+
     hsm.set(Trouble::Hang, true)?;
+    let timeouts = || controller.logs().matches("no answer within 5s").count();
+    let before = timeouts();
+    scene.create("last", json!({})).await?;
+    eventually("a call hangs", || async {
+        ensure!(timeouts() > before);
+        Ok(())
+    })
+    .await?;
     assert_eq!(controller.terminate().await?.code(), Some(0));
     Ok(())
 }

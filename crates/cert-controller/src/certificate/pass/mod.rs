@@ -46,6 +46,8 @@ pub(super) struct Memory {
     /// Kept while a key is made, so that a rotation does not order keys faster than they come.
     turn: Option<Turn>,
     key_order: Option<Order>,
+    /// A new key that could not be signed. Ordering another would count as progress, and end the backoff.
+    unsigned_key: Option<Box<PrivateKey>>,
     password: Option<Box<Password>>,
     unstored: Option<Box<Signed>>,
     reissues: Throttle<3>,
@@ -73,7 +75,7 @@ pub(super) async fn run(
         Ok(false) => Ok(status::next_while_waiting(&pass.seen, context.clock.now())),
         Err(error) => Err(error),
     };
-    pass.memory.turn = pass.turn.take().filter(|_| pass.memory.key_order.is_some());
+    pass.memory.turn = pass.turn.take().filter(|_| pass.memory.had_turn && pass.memory.key_order.is_some());
     (next.map(|next| pass.or_next_poll(next)), pass.memory)
 }
 
@@ -168,7 +170,7 @@ impl Pass<'_> {
             self.announce(&signed);
         }
         if !matches!(plan, Plan::Issue(..)) {
-            (self.memory.unstored, self.memory.key_order) = (None, None);
+            (self.memory.unstored, self.memory.key_order, self.memory.unsigned_key) = (None, None, None);
         }
         match plan {
             Plan::Refuse(refusal) => Ok(Some(Outcome::Refused(refusal))),
@@ -245,10 +247,20 @@ impl Pass<'_> {
                 *signed
             }
             (_, Some(key)) => issuance::sign(request, key, trigger, clock.now()).await?,
-            (_, None) => match self.keys.take(self.seen.key, request.key_kind, &mut self.memory.key_order)? {
-                Some(key) => issuance::sign(request, key, trigger, clock.now()).await?,
-                None => return Ok(false),
-            },
+            (_, None) => {
+                let earlier = self
+                    .memory
+                    .unsigned_key
+                    .take()
+                    .filter(|key| key.public().kind() == Some(request.key_kind));
+                let key = match earlier {
+                    Some(key) => Some(*key),
+                    None => self.keys.take(self.seen.key, request.key_kind, &mut self.memory.key_order)?,
+                };
+                let Some(key) = key else { return Ok(false) };
+                let signed = issuance::sign(request, key.clone(), trigger, clock.now()).await;
+                signed.inspect_err(|_| self.memory.unsigned_key = Some(Box::new(key)))?
+            }
         };
         let target = self.seen.target(request, &signed.leaf);
         let revision = self.seen.history().revision.saturating_add(1);

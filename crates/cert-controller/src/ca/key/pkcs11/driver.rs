@@ -134,8 +134,8 @@ impl Driver {
             .collect();
         let names: Vec<_> = present.iter().map(|(_, info)| (info.serial_number(), info.label())).collect();
         let (slot, info) = &present[choose(token, &names).map_err(Trouble::Other)?];
-        // A pod that restarts with a wrong PIN would otherwise lock the token.
-        if info.user_pin_final_try() && self.pins.get(token) != Some(pin) {
+        // Even a PIN that was right may have been changed since.
+        if info.user_pin_final_try() {
             return Err(Trouble::Pin(format!(
                 "one more wrong PIN would lock token {token}; log in with another tool to reset its count"
             )));
