@@ -12,7 +12,7 @@ TEST = $(RUN) $(CARGO) test --locked $(WORKSPACE)
 CLUSTER = "$$CARGO_TARGET_DIR/debug/cluster"
 
 .PHONY: help demo up down test test-unit test-scripts test-kernel test-nodes test-release lint fmt crds
-.PHONY: images push package bench conformance clean
+.PHONY: chaos images push package bench conformance clean
 .PHONY: snapshots upgrade-test
 # The targets share .tools and the target folder.
 .NOTPARALLEL:
@@ -38,9 +38,10 @@ down: ## Stop what `make up` started
 	elif [ -d .cluster ]; then $(BUILD) --offline && $(RUN) $(CLUSTER) down; \
 	else echo "No cluster is running."; fi
 
-test: test-scripts ## Run every tier: scripts, unit, control plane, guest and nodes
+test: test-scripts ## Run every tier: scripts, unit, control plane, faults, guest and nodes
 	@scripts/setup build cluster helm lua
 	@$(RUN) scripts/test-rust
+	@$(RUN) scripts/chaos 1 40
 	@$(RUN) scripts/test-kernel --if-possible
 	@$(RUN) scripts/test-nodes --if-possible
 
@@ -57,6 +58,11 @@ test-kernel: ## Test the eBPF programs on a Debian kernel under QEMU and, as roo
 
 test-nodes: ## Install the charts on two real nodes, or on the cluster of TEST_KUBECONFIG=FILE
 	@$(RUN) scripts/test-nodes
+
+chaos: ## Run the programs under churn and random faults; takes SEED=N and FAULTS=N
+	@scripts/setup build cluster
+	@$(BUILD)
+	@$(RUN) scripts/chaos "$${SEED:-1}" "$${FAULTS:-40}"
 
 test-release: ## Check `cargo install` and the images' sizes, on a release build (Linux only)
 	@$(RUN) scripts/test-release

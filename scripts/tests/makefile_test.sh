@@ -64,13 +64,26 @@ test_make_test_fails_when_cargo_test_does() {
 test_make_test_ends_by_saying_why_nodes_cannot_run() {
   ready_machine
   script scripts/tests/run 'echo ran the script tests'
+  built_program target/debug/chaos
   succeeds make test
+  says "ran chaos --seed 1 --faults 40"
   tail -n 2 "$BOX/output" | grep -q "NOT RUN.*needs root" || fail "should have ended with the reason"
   fails CI=true make test
   fails make test-nodes
   machine Darwin arm64
   succeeds make test
   says "needs Linux"
+}
+
+test_make_chaos_passes_on_its_seed_and_says_what_it_left_out() {
+  ready_machine
+  built_program target/debug/chaos
+  succeeds make chaos SEED=7 FAULTS=9
+  says "ran chaos --seed 7 --faults 9"
+  says "NOT RUN: the check of denied traffic"
+  fails CI=true make chaos
+  fails make chaos SEED=seven
+  says "usage: make chaos"
 }
 
 test_make_test_unit_needs_no_cluster_programs() {
@@ -86,6 +99,7 @@ test_macos_leaves_out_the_linux_only_crates() {
   released runtime-policy-daemon 0.1.0
   script scripts/tests/run 'echo ran the script tests'
   built_program target/debug/cluster
+  built_program target/debug/chaos
   machine Darwin arm64
   for target in demo up test-unit crds test; do
     succeeds make "$target"
