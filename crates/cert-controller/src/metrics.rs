@@ -10,7 +10,6 @@ use common::{Key, conditions, lock};
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::Time;
 use prometheus_client::collector::Collector;
 use prometheus_client::encoding::DescriptorEncoder;
-use prometheus_client::metrics::MetricType;
 use prometheus_client::metrics::counter::Counter;
 use prometheus_client::metrics::family::Family;
 use prometheus_client::metrics::histogram::{Histogram, exponential_buckets};
@@ -75,15 +74,7 @@ struct Gauges(Arc<Mutex<Weak<Cluster>>>);
 
 impl Collector for Gauges {
     fn encode(&self, mut encoder: DescriptorEncoder<'_>) -> fmt::Result {
-        let cluster = lock(&self.0).upgrade();
-        let mut leader = encoder.encode_descriptor(
-            "kubetrust_leader",
-            "1 on the replica at work",
-            None,
-            MetricType::Gauge,
-        )?;
-        leader.encode_gauge(&i64::from(cluster.is_some()))?;
-        let Some(cluster) = cluster else { return Ok(()) };
+        let Some(cluster) = lock(&self.0).upgrade() else { return Ok(()) };
         let (certificates, issuers) = (cluster.certificates.all(), cluster.issuers.all());
 
         let ends = certificates.iter().filter_map(|(key, it)| {

@@ -8,7 +8,7 @@ use std::time::Duration;
 use anyhow::{Result, anyhow};
 use api::kubeca::{Certificate, ClusterIssuer};
 use common::events::Recorder;
-use common::lease::Election;
+use common::lease::{Election, LeaderGauge};
 use common::preflight::{self, Missing};
 use common::process::Process;
 use common::{Clock, lock, workqueue};
@@ -43,10 +43,11 @@ pub(crate) async fn run(flags: &Flags, clock: Clock) -> Result<()> {
     let sending = tokio::spawn(sending);
     let metrics = Metrics::register(&mut lock(&process.registry));
     let queue_metrics = workqueue::Metrics::register(&mut lock(&process.registry));
+    let leader = LeaderGauge::register(&mut lock(&process.registry));
     let mut election =
         flags.enable_leader_election.then(|| Election::new(&process, &flags.leader_election_id));
 
-    let program = Program { flags, process, source, default_issuer, events, metrics, queue_metrics };
+    let program = Program { flags, process, source, default_issuer, events, metrics, queue_metrics, leader };
     let outcome = program.serve(loaded.flatten(), election.as_mut()).await;
     if let Some(election) = election {
         election.release().await;
@@ -76,6 +77,7 @@ struct Program<'a> {
     events: Recorder,
     metrics: Metrics,
     queue_metrics: workqueue::Metrics,
+    leader: LeaderGauge,
 }
 
 impl Program<'_> {
@@ -103,20 +105,13 @@ impl Program<'_> {
     async fn stand(&self, keeper: &Keeper, election: Option<&mut Election>) -> Result<()> {
         let shutdown = &self.process.shutdown;
         let Some(election) = election else { return self.lead(keeper).await };
-        while shutdown.run_until_cancelled(election.win()).await.is_some() {
-            let term = async {
-                // The last leader may have moved a rotation on, and a watch can lag.
-                let refresh = || keeper.refresh(self.flags.enable_operator);
-                shutdown.run_until_cancelled(self.process.insist(refresh)).await;
-                self.lead(keeper).await
-            };
-            tokio::select! {
-                biased;
-                () = election.hold() => {}
-                outcome = term => return outcome,
-            }
-        }
-        Ok(())
+        let term = || async {
+            // The last leader may have moved a rotation on, and a watch can lag.
+            let refresh = || keeper.refresh(self.flags.enable_operator);
+            shutdown.run_until_cancelled(self.process.insist(refresh)).await;
+            self.lead(keeper).await
+        };
+        election.stand(shutdown, term).await.unwrap_or(Ok(()))
     }
 
     /// Waits for the CRDs, the rights and the CA. Every replica does, so that a standby is ready to sign.
@@ -198,6 +193,7 @@ impl Program<'_> {
         let work = async {
             shutdown.run_until_cancelled(self.process.insist(|| context.cluster.synced(operator))).await;
             self.metrics.describe(&context.cluster);
+            let _at_work = self.leader.raise();
             let signers = async {
                 tokio::join!(
                     Box::pin(pod::run(&term, pod_signer)),

@@ -53,7 +53,6 @@ pub(crate) async fn run(term: &Term<'_>, flags: &Flags) {
     };
     tokio::select! {
         () = work => {}
-        // Watches are large, and would otherwise be on the stack even with the feature off.
-        () = Box::pin(reconciler.follow()) => {}
+        () = reconciler.follow() => {}
     }
 }

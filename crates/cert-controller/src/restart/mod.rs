@@ -61,7 +61,6 @@ async fn roll<K: Kind + Send + Sync + 'static>(term: &Term<'_>, name: &'static s
     let reconciler = Reconciler::<K>::new(term.context.clone(), queue);
     tokio::select! {
         () = worker.run(term.concurrency, &term.process.shutdown, |key| reconciler.clone().reconcile(key)) => {}
-        // Watches are large, and would otherwise be on the stack even with the feature off.
-        () = Box::pin(reconciler.follow()) => {}
+        () = reconciler.follow() => {}
     }
 }

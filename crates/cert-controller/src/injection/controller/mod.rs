@@ -72,7 +72,7 @@ pub(super) async fn run(term: &Term<'_>, flags: &Flags) {
     };
     tokio::select! {
         () = work => {}
-        () = Box::pin(pods.follow(client, watches_policy)) => {}
+        () = pods.follow(client, watches_policy) => {}
         () = follow_surroundings => {}
     }
 }

@@ -65,7 +65,7 @@ pub(crate) async fn run(term: &Term<'_>, flags: &Flags, agent: &str) {
     };
     tokio::select! {
         () = work => {}
-        () = Box::pin(signer.requests.follow()) => {}
+        () = signer.requests.follow() => {}
         () = signer.delays.follow(&term.context.cluster) => {}
         () = on_each_change(&term.context.authorities, wake_pending) => {}
     }

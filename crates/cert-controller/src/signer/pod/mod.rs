@@ -114,8 +114,8 @@ pub(crate) async fn run(term: &Term<'_>, flags: &Flags) {
     let publish = bundle_worker.run(1, shutdown, |key| bundles.clone().reconcile(key));
     tokio::select! {
         _ = async { tokio::join!(sign, publish) } => {}
-        () = Box::pin(requests.follow()) => {}
-        () = Box::pin(bundles.follow()) => {}
+        () = requests.follow() => {}
+        () = bundles.follow() => {}
     }
 }
 
