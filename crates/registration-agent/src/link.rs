@@ -20,7 +20,7 @@ const REJECTION_PATIENCE: Duration = Duration::from_secs(30);
 /// The `Date` header has whole seconds, and is older than its arrival.
 const CLOCK_TOLERANCE: SignedDuration = SignedDuration::from_secs(2);
 /// A hub that does not answer must not hold up a move to another.
-const TIME_PATIENCE: Duration = Duration::from_secs(3);
+const TIME_PATIENCE: Duration = Duration::from_secs(10);
 
 pub(crate) struct Link {
     pub(crate) hub: Hub,
@@ -119,15 +119,15 @@ impl Health {
     }
 }
 
-/// How far the hub's clock is ahead of ours, or `last` if it does not answer. The request carries no credential,
+/// How far the hub's clock is ahead of ours, if it answers. The request carries no credential,
 /// since a refusal is dated too.
-pub(crate) async fn ask_offset(hub: &Hub, clock: &Clock, last: SignedDuration) -> SignedDuration {
+pub(crate) async fn ask_offset(hub: &Hub, clock: &Clock, last: SignedDuration) -> Option<SignedDuration> {
     let nobody = Credential { not_before: Timestamp::MIN, not_after: Timestamp::MAX, user: json!({}) };
     let link = Link::new(hub.clone(), nobody, clock.clone(), last);
-    if let Ok(client) = link.client().await {
-        let _ = timeout(TIME_PATIENCE, client.apiserver_version()).await;
+    match timeout(TIME_PATIENCE, link.client().await.ok()?.apiserver_version()).await.ok()? {
+        Ok(_) | Err(kube::Error::Api(_) | kube::Error::SerdeError(_)) => Some(link.offset()),
+        Err(_) => None,
     }
-    link.offset()
 }
 
 /// The HTTP status of a request that failed, if it had a reply.

@@ -9,7 +9,7 @@ use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::Duration;
 
-use anyhow::{Result, anyhow};
+use anyhow::{Result, anyhow, ensure};
 use common::Clock;
 use common::process::Wait;
 use jiff::{SignedDuration, Timestamp};
@@ -142,25 +142,32 @@ impl<'a> SecretController<'a> {
     }
 
     /// Our clock may have jumped since the hub's last reply, and a bootstrap may need a person. So the hub is
-    /// asked the time before a credential is given up as ended, and again at each resync.
-    async fn update_offset(&mut self, files: &Files) {
+    /// asked the time before a credential is given up as ended, and again at each resync. False if it was
+    /// asked and did not answer.
+    async fn update_offset(&mut self, files: &Files) -> bool {
         let link = self.links.borrow().clone();
         self.offset = link.as_ref().map_or(self.offset, |link| link.offset());
         let hubs: Vec<_> = self.bootstraps.iter().map(|it| &it.hub).collect();
         let timeless = standing::judge(self.option, files, &hubs, Timestamp::MIN);
         let has_ended = timeless.credential.is_ok_and(|it| it.not_after <= self.now());
         let is_due = link.is_some() || self.doubted.is_none_or(|at| at.elapsed() >= self.option.resync);
-        if let Some(home) = timeless.home.filter(|_| has_ended && is_due) {
-            self.offset = ask_offset(hubs[home], &self.clock, self.offset).await;
-            self.doubted = Some(Instant::now());
-            link.inspect(|link| link.set_offset(self.offset));
+        let Some(home) = timeless.home.filter(|_| has_ended && is_due) else { return true };
+        let answer = ask_offset(hubs[home], &self.clock, self.offset).await;
+        match answer {
+            Some(offset) => {
+                (self.offset, self.doubted) = (offset, Some(Instant::now()));
+                link.inspect(|link| link.set_offset(offset));
+            }
+            // The next pass asks again. A heartbeat may have learned the time meanwhile.
+            None => self.offset = link.map_or(self.offset, |link| link.offset()),
         }
+        answer.is_some()
     }
 
     /// Returns how long it may rest.
     async fn pass(&mut self) -> Result<Duration> {
         let files = self.store.get().await.map_err(|why| anyhow!(why))?;
-        self.update_offset(&files).await;
+        let knows_the_time = self.update_offset(&files).await;
         let hubs: Vec<_> = self.bootstraps.iter().map(|it| &it.hub).collect();
         let now = self.now();
         let standing = standing::judge(self.option, &files, &hubs, now);
@@ -173,6 +180,11 @@ impl<'a> SecretController<'a> {
                 if !files.is_empty() && std::mem::replace(&mut self.complaint, why.clone()) != why {
                     info!("the hub Secret needs replacing: {why}");
                 }
+                // With other hubs to go to, a silent one must not hold the agent back.
+                ensure!(
+                    knows_the_time || hubs.len() > 1,
+                    "the credential seems to have ended, and the hub does not answer"
+                );
                 return self.join(Errand { home, avoid: None }).await;
             }
         };
