@@ -52,7 +52,7 @@ pub(crate) async fn inject(stage: &Stage<'_>, schedule: Vec<Blow>) -> Result<()>
 async fn victim<'a>(stage: &'a Stage<'_>, blow: &Blow) -> Result<(&'a Seat, bool)> {
     let fits = |seats: &&Vec<Seat>| blow.kind != Kind::LeaderCutOff || seats.len() > 1;
     let programs: Vec<_> = stage.fleet.programs.iter().filter(fits).collect();
-    let seats = programs[blow.choice % programs.len()];
+    let seats = programs[blow.turn % programs.len()];
     let leader = || async {
         for seat in seats.iter().filter(|_| seats.len() > 1) {
             if seat.leads().await? {

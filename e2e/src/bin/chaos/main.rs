@@ -72,7 +72,7 @@ async fn run(grounds: &Grounds, flags: &Flags) -> Result<()> {
         let title = format!("Injecting {} faults from seed {}", flags.faults, flags.seed);
         step(&title, async { tokio::try_join!(storm, churn::run(&stage, flags.seed)) }).await?;
         step("Waiting for the work to be finished", settle::finish(&stage)).await?;
-        step("Watching them rest", settle::rest(&stage, &baseline)).await
+        step("Watching them rest", settle::rest(&stage, &baseline, flags.faults)).await
     };
     let outcome = tokio::select! {
         outcome = Box::pin(work) => outcome,

@@ -61,6 +61,7 @@ impl<'a> Volumes<'a> {
                 .with_context(|| format!("REMOVED: {name} has lost its credential"))?;
             let files = [&identity.key[..], &identity.chain, &identity.roots].concat();
             if files != *judged {
+                anyhow::ensure!(!identity.roots.is_empty(), "MISMATCH: {name} has no roots");
                 let ends = credential::judge(&identity).with_context(|| format!("in {name}"))?;
                 stage
                     .ledger

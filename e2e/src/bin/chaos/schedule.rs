@@ -1,5 +1,6 @@
 //! Which fault comes when. All of it follows from the seed.
 
+use std::collections::BTreeMap;
 use std::time::Duration;
 
 /// The longest step forward. Credentials are due with more than twice as much left.
@@ -60,7 +61,9 @@ pub(crate) struct Blow {
     /// The time since the last one began. Most last longer, so they overlap.
     pub(crate) pause: Duration,
     pub(crate) kind: Kind,
-    /// Picks the program among those that run, and any variant of the fault.
+    /// Picks the program among those that run. Each kind goes round them in turn.
+    pub(crate) turn: usize,
+    /// Picks any variant of the fault.
     pub(crate) choice: usize,
     /// How long it lasts, or how far the clock moves.
     pub(crate) span: Duration,
@@ -68,6 +71,7 @@ pub(crate) struct Blow {
 
 pub(crate) fn plan(seed: u64, count: usize) -> Vec<Blow> {
     let (mut dice, mut deck) = (Dice::new(seed), Vec::new());
+    let mut turns = BTreeMap::new();
     let deal = |_| {
         if deck.is_empty() {
             deck.extend(DECK.iter().flat_map(|&(kind, copies)| std::iter::repeat_n(kind, copies)));
@@ -82,7 +86,8 @@ pub(crate) fn plan(seed: u64, count: usize) -> Vec<Blow> {
             Kind::Throttle | Kind::ServerError | Kind::LostReplies => dice.millis(500, 3_000),
             Kind::Kill | Kind::ExpiredWatches | Kind::ApiServerRestart => Duration::ZERO,
         };
-        Blow { pause: dice.millis(50, 950), kind, choice: dice.below(1 << 16) as usize, span }
+        let turn = turns.entry(kind).and_modify(|turn| *turn += 1).or_insert_with(|| dice.below(60) as usize);
+        Blow { pause: dice.millis(50, 950), kind, turn: *turn, choice: dice.below(1 << 16) as usize, span }
     };
     (0..count).map(deal).collect()
 }
@@ -98,10 +103,13 @@ mod tests {
     }
 
     #[test]
-    fn every_forty_faults_hold_every_kind() {
+    fn every_forty_faults_hold_every_kind_and_kill_every_program() {
         for hand in plan(1, 400).chunks(40) {
             for (kind, copies) in DECK {
                 assert_eq!(hand.iter().filter(|blow| blow.kind == kind).count(), copies, "{kind:?}");
+            }
+            for program in 0..6 {
+                assert!(hand.iter().any(|blow| blow.kind == Kind::Kill && blow.turn % 6 == program));
             }
         }
     }

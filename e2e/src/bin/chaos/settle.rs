@@ -24,6 +24,10 @@ use crate::{PATIENCE, pods, traffic, witness};
 
 /// Longer than the ten seconds after which each program looks at its clock.
 const QUIET: Duration = Duration::from_secs(12);
+/// After a long run: longer than any program's period, so that a needless write once a minute shows.
+const LONG_QUIET: Duration = Duration::from_secs(65);
+const LONG_RUN: usize = 200;
+const LONGEST_JUMP_BACK: SignedDuration = SignedDuration::from_mins(10);
 /// What a process may gain in that time.
 const DRIFT_KIB: u64 = 512;
 /// What it may have gained over its program's largest replica before the faults.
@@ -58,6 +62,9 @@ pub(crate) async fn finish(stage: &Stage<'_>) -> Result<()> {
         Api::namespaced_with(stage.client.clone(), FORBIDDEN, &ApiResource::erase::<Ingress>(&()));
     stage.delete(&ingresses, STANDING[0]).await?;
     stage.delete(&pods::pods(stage), FORBIDDEN).await?;
+    // After a jump back, the end of an overlap can be this far off.
+    all_outlast(stage, LONGEST_JUMP_BACK + MARGIN).await?;
+    stage.calendar.jump(LONGEST_JUMP_BACK)?;
     // A rotation that is still under way would renew them, whatever the clock says.
     all_done(stage).await?;
     let (_, left) = stage.ledger.borrow().first_to_end(stage.calendar.now()).context("there is none")?;
@@ -129,7 +136,8 @@ async fn is_done(stage: &Stage<'_>) -> Result<()> {
 }
 
 /// Waits for a spell without writes and with flat memory. Late events and a due renewal may spoil the first few.
-pub(crate) async fn rest(stage: &Stage<'_>, baseline: &Memory) -> Result<()> {
+pub(crate) async fn rest(stage: &Stage<'_>, baseline: &Memory, faults: usize) -> Result<()> {
+    let quiet = if faults < LONG_RUN { QUIET } else { LONG_QUIET };
     stage.traffic.iter().for_each(traffic::Traffic::stop);
     let (begun, cluster) = (Instant::now(), Cluster::on(stage.plane, CLUSTER)?);
     loop {
@@ -137,7 +145,7 @@ pub(crate) async fn rest(stage: &Stage<'_>, baseline: &Memory) -> Result<()> {
         let (version, before) = (cluster.get().await?.resource_version(), memory(stage)?);
         let spell = async {
             let (start, earlier) = (Instant::now(), writes(stage));
-            while start.elapsed() < QUIET {
+            while start.elapsed() < quiet {
                 tokio::time::sleep(Duration::from_millis(250)).await;
                 for ((name, now), (_, earlier)) in writes(stage).iter().zip(&earlier) {
                     ensure!(now.len() == earlier.len(), "RESTLESS: {name} sent {:?}", now.last());
@@ -155,9 +163,11 @@ pub(crate) async fn rest(stage: &Stage<'_>, baseline: &Memory) -> Result<()> {
 
 fn writes<'a>(stage: &'a Stage<'_>) -> Vec<(&'a str, Vec<Exchange>)> {
     // Heartbeats, and requests that store nothing.
-    let is_idle =
-        |path: &str| ["/leases/", "accessreviews", "/token", "dryRun"].iter().any(|it| path.contains(it));
-    let of = |writes: Vec<Exchange>| writes.into_iter().filter(|it| !is_idle(&it.path)).collect();
+    let is_idle = |write: &Exchange| {
+        (write.method == "PUT" && write.path.contains("/leases/"))
+            || ["accessreviews", "/token", "dryRun"].iter().any(|it| write.path.contains(it))
+    };
+    let of = |writes: Vec<Exchange>| writes.into_iter().filter(|it| !is_idle(it)).collect();
     stage.fleet.seats().map(|seat| (seat.name.as_str(), of(seat.proxy.writes("")))).collect()
 }
 

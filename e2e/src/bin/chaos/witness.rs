@@ -83,6 +83,8 @@ fn secret(stage: &Stage<'_>, secret: &Secret, is_deleted: bool) -> Result<()> {
         key: file("tls.key").unwrap_or_default(),
         roots: file("ca.crt").unwrap_or_default(),
     };
+    let has_no_roots = namespace != SHOP || name.starts_with("keyvault-");
+    ensure!(has_no_roots || !identity.roots.is_empty(), "MISMATCH: {title} has no roots");
     let ends = credential::judge(&identity).with_context(|| format!("in {title}"))?;
     stage.count(if namespace == SHOP {
         "Checked: versions of TLS Secrets"

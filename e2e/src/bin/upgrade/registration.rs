@@ -92,10 +92,16 @@ impl Member {
         let (name, cluster) = (&self.name, hub.cluster(&self.name)?);
         let mut agent = Agent::install_in(&hub.plane, &self.namespace, name, &hub.listed)?;
         agent.args.push(format!("--registration-auth={}", self.driver));
+        let last_beat = cluster.renew_time().await.ok();
         let program = agent.start().await?;
         for condition in [ACCEPTED, AVAILABLE] {
             program.explain(cluster.condition(condition, "True").await)?;
         }
+        let beats = e2e::eventually("a new heartbeat arrives", || async {
+            ensure!(Some(cluster.renew_time().await?) != last_beat, "the last was at {last_beat:?}");
+            Ok(())
+        });
+        program.explain(beats.await)?;
         stop(&program).await?;
         let files = agent.files().await?;
         ensure!(*self.files.get_or_insert_with(|| files.clone()) == files, "{name} has a new hub Secret");
