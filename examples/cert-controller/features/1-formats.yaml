@@ -1,5 +1,5 @@
 # One certificate in every format: PKCS#8, combined PEM for HAProxy, DER, and PKCS#12 stores for Java.
-# Like the others in this folder, it needs the examples of the folder above.
+# Like the others in this folder, it needs ../2-server.yaml and the issuer kubeca: the chart's, or else ../1-issuer.yaml.
 apiVersion: v1
 kind: Secret
 metadata:

@@ -1,5 +1,6 @@
 # Signs with a key in AWS KMS. The Secret my-ca holds ca-config.yaml and the files that it names, and my-kms holds
 # hsm.yaml (docs/ca-keys.md). The config has an issuer internal.example with the profile server-24h.
+# With webhook.enabled, also set webhook.signer: internal.example/server-24h.
 ca:
   config:
     secretName: my-ca

@@ -1,6 +1,6 @@
 # Signs with a key in a PKCS#11 token. The Secret my-ca holds ca-config.yaml and the files that it names. The Secret
 # my-hsm holds the PIN file and hsm.yaml, whose path is under /opt/hsm (docs/ca-keys.md). The config has an issuer
-# kubeca.svc with the profile peer-24h.
+# kubeca.svc with the profile peer-24h. With webhook.enabled, it also needs the profile webhook.
 ca:
   config:
     secretName: my-ca

@@ -12,6 +12,7 @@ mod injection;
 mod issuance;
 mod issuers;
 mod kms;
+mod own_ca;
 mod policy;
 mod process;
 mod requests;

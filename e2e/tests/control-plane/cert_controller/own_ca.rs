@@ -1,0 +1,88 @@
+//! The steps of docs/ca.md: a TLS Secret as the CA, a restore, and trust between two CAs.
+
+use std::fs;
+
+use anyhow::{Result, ensure};
+use e2e::authority::Credential;
+use e2e::tls::{Identity, handshake_openssl};
+use e2e::{Controller, Proxy, eventually};
+use k8s_openapi::api::core::v1::Secret;
+use kube::Api;
+use serde_json::json;
+
+use super::Scene;
+use crate::clusters::exclusive;
+
+#[tokio::test]
+async fn a_mounted_tls_secret_signs_and_its_renewal_reissues_under_the_same_root() -> Result<()> {
+    let (plane, _turn) = exclusive().await?;
+    let (proxy, root) = (Proxy::start(plane)?, Credential::root("corporate")?);
+    let folder = plane.write_file("mount", "")?.with_extension("d");
+    fs::create_dir(&folder)?;
+    let renew = || -> Result<()> {
+        let signer = root.intermediate("cluster")?;
+        fs::write(folder.join("ca.crt"), root.certificate_pem()?)?;
+        fs::write(folder.join("tls.key"), signer.key_pem()?)?;
+        Ok(fs::write(folder.join("tls.crt"), signer.certificate_pem()?)?)
+    };
+    renew()?;
+    let _controller = Controller::on(plane).arg("-ca-dir").arg(&folder).start().await?;
+    let scene = Scene::on(plane, &proxy, json!({ "issuerLabel": "kubeca.svc" })).await?;
+    let first = scene.issue("web", json!({})).await?;
+    let before = scene.identity("web").await?;
+    assert_eq!(before.roots, root.certificate_pem()?);
+
+    renew()?;
+    assert_ne!(scene.revision("web", 2).await?["issuerKeyID"], first["issuerKeyID"]);
+    handshake_openssl(&scene.identity("web").await?, &before, "web.test")
+}
+
+#[tokio::test]
+async fn a_backup_restored_under_a_running_controller_takes_over() -> Result<()> {
+    let (plane, _turn) = exclusive().await?;
+    let (proxy, launch) = (Proxy::start(plane)?, Controller::on(plane));
+    let kubectl = async |args: &[&str]| plane.kubectl(&[&["-n", Controller::NAMESPACE], args].concat()).await;
+    let controller = launch.start().await?;
+    let scene = Scene::on(plane, &proxy, json!({ "issuerLabel": "kubeca.svc" })).await?;
+    let first = scene.issue("web", json!({})).await?;
+    let backup =
+        plane.write_file("backup.yaml", kubectl(&["get", "secret", "kubetrust-ca", "-o", "yaml"]).await?)?;
+    controller.terminate().await?;
+    Api::<Secret>::namespaced(plane.client()?, Controller::NAMESPACE)
+        .delete("kubetrust-ca", &Default::default())
+        .await?;
+    let _controller = launch.arg("-new-ca").start().await?;
+    assert_ne!(scene.revision("web", 2).await?["issuerKeyID"], first["issuerKeyID"]);
+
+    kubectl(&["delete", "secret", "kubetrust-ca", "--ignore-not-found"]).await?;
+    kubectl(&["create", "-f", backup.to_str().unwrap()]).await?;
+
+    assert_eq!(scene.revision("web", 3).await?["issuerKeyID"], first["issuerKeyID"]);
+    Ok(())
+}
+
+#[tokio::test]
+async fn two_cas_trust_each_other_through_their_bundles_alone() -> Result<()> {
+    let issuer = |label| json!({ "issuerLabel": label, "caBundle": { "configMapName": "roots" } });
+    let scenes = [Scene::with_issuer(issuer("main")).await?, Scene::with_issuer(issuer("other")).await?];
+    let mut identities = Vec::new();
+    for scene in &scenes {
+        scene.issue("web", json!({})).await?;
+        identities.push(scene.identity("web").await?);
+    }
+    assert!(handshake_openssl(&identities[0], &identities[1], "web.test").is_err());
+
+    for (scene, peer) in scenes.iter().zip(scenes.iter().rev()) {
+        let roots = peer.issuer_judged().await?.data["status"]["rootCertificate"].take();
+        scene.edit_issuer(json!({ "caBundle": { "additionalRoots": roots } })).await?;
+    }
+
+    let with_bundle = async |scene: &Scene<'_>| -> Result<Identity> {
+        let roots = scene.config_maps.get("roots").await?.data.unwrap()["ca.crt"].clone();
+        ensure!(roots.matches("BEGIN").count() == 2);
+        Ok(Identity { roots: roots.into_bytes(), ..scene.identity("web").await? })
+    };
+    let server = eventually("the server's bundle has both roots", || with_bundle(&scenes[0])).await?;
+    let client = eventually("the client's bundle has both roots", || with_bundle(&scenes[1])).await?;
+    handshake_openssl(&server, &client, "web.test")
+}
