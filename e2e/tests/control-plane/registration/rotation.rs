@@ -160,7 +160,7 @@ async fn an_agent_whose_clock_is_behind_renews_in_time_and_asks_only_once_after_
 #[tokio::test]
 async fn an_agent_whose_clock_jumps_past_its_certificates_end_keeps_the_certificate() -> Result<()> {
     const YEAR: i64 = 366 * 24 * 3600;
-    let mut scene = Scene::new("hasty").await?;
+    let mut scene = Scene::new("leaper").await?;
     scene.agent.shift_clock(0)?;
     let program = scene.join().await?;
     let old = scene.agent.files().await?;
