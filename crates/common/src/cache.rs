@@ -79,6 +79,14 @@ impl<T> Cache<T> {
         keys.take_while(|key| key.namespace() == namespace).cloned().collect()
     }
 
+    /// The summaries of one namespace that are wanted. `is_wanted` must not use this cache.
+    pub fn select_in(&self, namespace: &str, is_wanted: impl Fn(&T) -> bool) -> Vec<(Key, Arc<T>)> {
+        let entries = lock(&self.entries);
+        let inside = entries.range(Key::new(namespace, "")..Key::beyond(namespace));
+        let wanted = inside.filter(|(_, entry)| is_wanted(&entry.summary));
+        wanted.map(|(key, entry)| (key.clone(), entry.summary.clone())).collect()
+    }
+
     /// Waits for the first list. While that keeps failing, this says why at once.
     pub async fn synced(&self) -> Result<(), String> {
         let outcome = self.first_list.subscribe().wait_for(Option::is_some).await.map(|it| it.clone());

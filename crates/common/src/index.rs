@@ -29,6 +29,16 @@ impl Index {
         from_target.take_while(|(found, _)| found == target).map(|(_, object)| object.clone()).collect()
     }
 
+    /// The namespaces of the objects that refer to `target`, which must all have one. It looks at one object in each.
+    pub fn namespaces(&self, target: &Key) -> Vec<String> {
+        let pairs = lock(&self.0);
+        let first_from = |start: Key| {
+            let (found, object) = pairs.range((target.clone(), start)..).next()?;
+            (found == target && !object.namespace().is_empty()).then(|| object.namespace().to_owned())
+        };
+        std::iter::successors(first_from(Key::global("")), |last| first_from(Key::beyond(last))).collect()
+    }
+
     /// Whether any object in `namespace` refers to `target`.
     pub fn any_in(&self, target: &Key, namespace: &str) -> bool {
         let pairs = lock(&self.0);
@@ -54,5 +64,18 @@ mod tests {
         assert_eq!((index.get(&a[0]), index.get(&b[0])), (vec![db], vec![web]));
         assert!(index.any_in(&a[0], "shop-2") && index.any_in(&b[0], "shop"));
         assert!(!index.any_in(&a[0], "shop") && !index.any_in(&b[0], "sho"));
+    }
+
+    #[test]
+    fn names_each_namespace_once_though_one_name_starts_another() {
+        let (index, targets) = (Index::default(), [Key::global("a"), Key::global("b")]);
+        let namespaces = ["shop-2", "shop", "shop0", "shop2"];
+        for (namespace, name) in namespaces.into_iter().flat_map(|it| [(it, "db"), (it, "web")]) {
+            index.update(&Key::new(namespace, name), &[], &targets[..1]);
+        }
+        index.update(&Key::new("zoo", "web"), &[], &targets[1..]);
+        assert_eq!(index.namespaces(&targets[0]), namespaces);
+        assert_eq!(index.namespaces(&targets[1]), ["zoo"]);
+        assert!(index.namespaces(&Key::global("c")).is_empty());
     }
 }

@@ -21,6 +21,11 @@ impl Key {
         Self(name.into())
     }
 
+    /// The least value that sorts after every key of `namespace`, since `0` follows `/`.
+    pub(crate) fn beyond(namespace: &str) -> Self {
+        Self(format!("{namespace}0").into())
+    }
+
     /// The key of the object with this metadata.
     pub fn of(metadata: &ObjectMeta) -> Self {
         let name = metadata.name.as_deref().unwrap_or_default();

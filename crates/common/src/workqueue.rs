@@ -3,7 +3,7 @@
 
 mod workshop;
 
-use std::collections::{HashMap, HashSet};
+use std::collections::{BTreeMap, HashMap, HashSet};
 use std::fmt::Display;
 use std::hash::Hash;
 use std::panic::AssertUnwindSafe;
@@ -103,7 +103,7 @@ impl<K: Item> Worker<K> {
         let mut passes = JoinSet::new();
         let mut running = HashSet::new();
         let mut failures = HashMap::<K, u32>::new();
-        let mut alarms = Alarms { times: HashMap::new(), earliest: None };
+        let mut alarms = Alarms { places: HashMap::new(), order: BTreeMap::new(), count: 0 };
         loop {
             let now = clock.now();
             alarms.take_due(now).into_iter().for_each(|key| queue.wake(key));
@@ -170,32 +170,35 @@ impl Backoff {
 
 /// At most one wall-clock wake-up for each key.
 struct Alarms<K> {
-    times: HashMap<K, Timestamp>,
-    /// No alarm is earlier than this.
-    earliest: Option<Timestamp>,
+    places: HashMap<K, (Timestamp, u64)>,
+    /// By time, and then by when they were set.
+    order: BTreeMap<(Timestamp, u64), K>,
+    count: u64,
 }
 
 impl<K: Item> Alarms<K> {
     fn set(&mut self, key: K, time: Timestamp) {
-        self.earliest = Some(self.earliest.map_or(time, |earliest| earliest.min(time)));
-        self.times.insert(key, time);
+        self.clear(&key);
+        self.count += 1;
+        self.places.insert(key.clone(), (time, self.count));
+        self.order.insert((time, self.count), key);
     }
 
     fn clear(&mut self, key: &K) {
-        self.times.remove(key);
+        if let Some(place) = self.places.remove(key) {
+            self.order.remove(&place);
+        }
     }
 
     fn take_due(&mut self, now: Timestamp) -> Vec<K> {
-        if self.earliest.is_none_or(|earliest| earliest > now) {
-            return Vec::new();
-        }
-        let due = self.times.extract_if(|_, time| *time <= now).map(|(key, _)| key).collect();
-        self.earliest = self.times.values().min().copied();
+        let due: Vec<_> = self.order.range(..=(now, u64::MAX)).map(|(_, key)| key.clone()).collect();
+        due.iter().for_each(|key| self.clear(key));
         due
     }
 
     fn patience(&self, now: Timestamp) -> Duration {
-        self.earliest.map_or(CLOCK_CHECK, |time| time.duration_since(now).unsigned_abs().min(CLOCK_CHECK))
+        let earliest = self.order.keys().next();
+        earliest.map_or(CLOCK_CHECK, |(time, _)| time.duration_since(now).unsigned_abs().min(CLOCK_CHECK))
     }
 }
 
