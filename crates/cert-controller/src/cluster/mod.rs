@@ -140,6 +140,11 @@ impl Cluster {
         self.wiring.changes.subscribe()
     }
 
+    /// The same without the changes of Services.
+    pub(crate) fn wide_changes(&self) -> broadcast::Receiver<Option<String>> {
+        self.wiring.wide_changes.subscribe()
+    }
+
     pub(crate) fn certificate_queue(&self) -> &Queue {
         &self.wiring.certificate_queue
     }
@@ -147,7 +152,7 @@ impl Cluster {
     /// Wakes every issuer, and the requests that wait for one.
     pub(crate) fn wake_issuers(&self) {
         self.issuers.all().into_iter().for_each(|(key, _)| self.wiring.issuer_queue.wake(key));
-        self.wiring.tell_signers(None);
+        self.wiring.tell_all(None);
     }
 
     /// Tells `listener` of each change of a Certificate but for its status. There is room for one listener.
@@ -162,10 +167,15 @@ impl Cluster {
 
     /// The live namespaces that hold a Certificate of `issuer`, or a Secret that it has filled.
     pub(crate) fn namespaces_of(&self, issuer: &Key) -> BTreeSet<String> {
-        let users = [self.wiring.by_issuer.get(issuer), self.wiring.secrets_by_issuer.get(issuer)].concat();
-        let namespaces: BTreeSet<&str> = users.iter().map(Key::namespace).collect();
-        let is_live = |name: &&str| self.namespaces.get(&Key::global(name)).is_none_or(|it| !it.terminating);
-        namespaces.into_iter().filter(is_live).map(str::to_owned).collect()
+        let users = [&self.wiring.by_issuer, &self.wiring.secrets_by_issuer];
+        let mut namespaces: BTreeSet<_> = users.into_iter().flat_map(|it| it.namespaces(issuer)).collect();
+        namespaces.retain(|name| self.namespaces.get(&Key::global(name)).is_none_or(|it| !it.terminating));
+        namespaces
+    }
+
+    /// The Certificates that name `secret`.
+    pub(crate) fn certificates_for(&self, secret: &Key) -> Vec<Key> {
+        self.wiring.by_secret.get(secret)
     }
 
     /// Whether `namespace` holds a Certificate of `issuer`, or a Secret that it has filled.

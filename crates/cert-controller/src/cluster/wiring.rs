@@ -20,7 +20,7 @@ pub(super) struct Wiring {
     pub(super) certificate_queue: Queue,
     pub(super) issuer_queue: Queue,
     /// Certificates by the Secret that they name.
-    by_secret: Index,
+    pub(super) by_secret: Index,
     /// Certificates by the Services that they name.
     by_service: Index,
     /// Certificates by their issuer.
@@ -33,6 +33,8 @@ pub(super) struct Wiring {
     pub(super) certificate_listener: OnceLock<Listener>,
     /// Tells the signers that what holds up a request may have changed: in one namespace, or in all.
     pub(super) changes: broadcast::Sender<Option<String>>,
+    /// Those of them that bear on every Pod there, which a Service's do not.
+    pub(super) wide_changes: broadcast::Sender<Option<String>>,
 }
 
 impl Wiring {
@@ -47,10 +49,16 @@ impl Wiring {
             writing: Mutex::default(),
             certificate_listener: OnceLock::new(),
             changes: broadcast::Sender::new(CHANGES_HELD),
+            wide_changes: broadcast::Sender::new(CHANGES_HELD),
         }
     }
 
-    pub(super) fn tell_signers(&self, namespace: Option<&str>) {
+    pub(super) fn tell_all(&self, namespace: Option<&str>) {
+        self.tell_signers(namespace);
+        let _ = self.wide_changes.send(namespace.map(str::to_owned));
+    }
+
+    fn tell_signers(&self, namespace: Option<&str>) {
         // None may be running.
         let _ = self.changes.send(namespace.map(str::to_owned));
     }
@@ -108,7 +116,7 @@ impl Wiring {
             return;
         }
         self.issuer_queue.wake(key.clone());
-        self.tell_signers(None);
+        self.tell_all(None);
         if old.and_then(Issuer::trust_domain) == new.and_then(Issuer::trust_domain) {
             self.wake_certificates(self.by_issuer.get(key));
         } else {
@@ -164,7 +172,7 @@ impl Wiring {
         if old == new {
             return;
         }
-        self.tell_signers(Some(key.name()));
+        self.tell_all(Some(key.name()));
         let keys = certificates.keys_in(key.name());
         // The Certificates of a namespace that was made again can be seen before the namespace is.
         if old.is_some_and(|old| old.terminating) {

@@ -1,5 +1,6 @@
 //! Watches owners and the Certificates made for them, and carries out plans.
 
+use std::collections::BTreeSet;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -135,10 +136,9 @@ impl Reconciler {
 
     /// Returns the Certificate that is in the way, if one is.
     async fn create(&self, seen: &Observed<'_>, shape: &Shape) -> Result<Option<Key>, ApiError> {
-        let (key, client, all) = (seen.key, &self.context.client, &self.context.cluster.certificates);
-        let is_in_the_way =
-            |other: &Key| other == key || all.get(other).is_some_and(|it| it.secret(other) == *key);
-        for other in all.keys_in(key.namespace()).into_iter().filter(is_in_the_way) {
+        let (key, client, cluster) = (seen.key, &self.context.client, &self.context.cluster);
+        let namesake = cluster.certificates.get(key).map(|_| key.clone());
+        for other in BTreeSet::from_iter(cluster.certificates_for(key).into_iter().chain(namesake)) {
             // The two watches of Certificates run apart, so it may be ours, or gone.
             match Object::<Certificate>::read(client, &other).await? {
                 Some(it) if other == *key && label(&it.metadata, keys::FOR_INGRESS) == Some("true") => {

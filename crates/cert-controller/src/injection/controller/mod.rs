@@ -53,7 +53,7 @@ pub(super) async fn run(term: &Term<'_>, flags: &Flags) {
     let Some(watches_policy) = shutdown.run_until_cancelled(can_watch_policy(process, pods)).await else {
         return;
     };
-    let mut changes = cluster.changes();
+    let mut changes = cluster.wide_changes();
     let follow_surroundings = async {
         loop {
             match changes.recv().await {

@@ -20,7 +20,7 @@ use crate::cluster::Cluster;
 use crate::flags::Flags;
 
 pub(crate) struct Pods {
-    pub(super) cache: Cache<Pod>,
+    pub(super) cache: Arc<Cache<Pod>>,
     /// `None` under `--no-policy-check`.
     policy: Option<Watched>,
     wiring: Arc<Wiring>,
@@ -65,7 +65,7 @@ impl Pods {
             Arc::new(Wiring { certificates, pods: OnceLock::new(), by_certificate: Index::default() });
         let to = wiring.clone();
         Self {
-            cache: Cache::new(move |key, old, new| to.on_pod(key, old, new)),
+            cache: Arc::new(Cache::new(move |key, old, new| to.on_pod(key, old, new))),
             policy: (!flags.pod_signer.no_policy_check).then(|| Watched::new(POLICY)),
             wiring,
             waiting: Mutex::new(Some(HashSet::new())),
@@ -106,12 +106,21 @@ impl Pods {
         self.policy.as_ref()?.lapse()
     }
 
-    /// Has each change of a Pod or of its Certificate wake the Pod on `queue`.
+    /// Has each change of a Pod, of its Certificate or of a Service that selects it wake the Pod on `queue`.
     pub(super) fn wake_through(&self, queue: Queue, cluster: &Cluster) {
         self.wiring.pods.get_or_init(|| queue);
         let wiring = self.wiring.clone();
         cluster.listen_to_certificates(move |certificate| {
             wiring.by_certificate.get(certificate).into_iter().for_each(|pod| wiring.wake_pod(pod));
+        });
+        let (wiring, pods) = (self.wiring.clone(), self.cache.clone());
+        cluster.services.observe(move |key, old, new| {
+            if old != new {
+                let is_selected = |pod: &Pod| old.into_iter().chain(new).any(|it| it.matches(&pod.labels));
+                pods.select_in(key.namespace(), is_selected)
+                    .into_iter()
+                    .for_each(|(pod, _)| wiring.wake_pod(pod));
+            }
         });
     }
 
