@@ -86,10 +86,10 @@ impl NodePods {
                 lock(&this.by_uid).insert(new.uid.clone(), new.clone());
                 manager.track_pod(new);
             }
-            if old != new {
-                changes.announce(
-                    old.into_iter().chain(new).flat_map(|pod| Source::all_of(pod)).map(|it| it.target()),
-                );
+            for pod in old.into_iter().chain(new).filter(|_| old != new) {
+                changes.announce(Source::all_of(pod).map(|it| it.target()));
+                // A call can name a volume that its Pod lacks, and a static pod's UID is not its mirror's.
+                if pod.is_mirror { changes.tell_all() } else { changes.tell_pod(&pod.uid) }
             }
         })
     }

@@ -92,6 +92,7 @@ impl Volumes {
 
     pub(crate) fn wake_all(&self) {
         self.changes.announce(lock(&self.mounted).keys().cloned());
+        self.changes.tell_all();
     }
 
     pub(crate) async fn reconcile(self: Arc<Self>, target: Target) -> Result<Next, String> {

@@ -78,7 +78,7 @@ impl Volumes {
     ) -> Result<Content, Refusal> {
         let attributes = Attributes::admit(&layout.attributes, &self.domains).map_err(Refusal::Invalid)?;
         let (source, mut changes, mut is_demanded) =
-            (Source::new(&layout.pod, target), self.changes.subscribe(), false);
+            (Source::new(&layout.pod, target), self.changes.subscribe(&target.uid), false);
         let signer = &attributes.declaration.signer;
         loop {
             if !is_demanded {
