@@ -71,8 +71,10 @@ impl Attribution {
     pub(super) async fn release(&mut self, roster: &Roster, all: bool) {
         let now = Instant::now();
         for (mut observation, until) in std::mem::take(&mut self.nameless) {
-            observation.container =
-                roster.0.get(&observation.pod.uid).and_then(|it| container_name(&it.pod, &observation.hit));
+            observation.container = roster
+                .pods
+                .get(&observation.pod.uid)
+                .and_then(|it| container_name(&it.pod, &observation.hit));
             if all || until <= now || observation.container.is_some() {
                 self.send(observation, now + SEND_PATIENCE).await;
             } else {

@@ -168,9 +168,10 @@ impl Node {
             fault.iter().filter(|it| Some(*it) != self.lifting_fault.as_ref()).for_each(|it| warn!("{it}"));
             self.lifting_fault = fault;
         }
-        for policy in &policies {
+        for selection in self.roster.selections() {
+            let policy = selection.policy;
             let fault = policy.declared.iter().find_map(|behavior| self.kernel.fault(*behavior));
-            for condition in self.roster.conditions(policy, fault.or(self.lifting_fault.as_deref())) {
+            for condition in selection.conditions(fault.or(self.lifting_fault.as_deref())) {
                 self.status.record_condition(&policy.uid, policy.generation, condition);
             }
         }

@@ -40,15 +40,22 @@ pub(super) struct Tracked {
     ended: Option<Instant>,
     pub(super) exempt: bool,
     pub(super) policies: Vec<Arc<Policy>>,
+    /// Whether `policies` is right for its present labels, among those of the last update.
+    is_matched: bool,
     pub(super) placement: Placement,
 }
 
-/// The node's pods, by their UIDs.
 #[derive(Clone, Default)]
-pub(super) struct Roster(pub(super) BTreeMap<String, Tracked>);
+pub(super) struct Roster {
+    /// The node's pods, by their UIDs.
+    pub(super) pods: BTreeMap<String, Tracked>,
+    /// Those of the last update. A policy that changes is a new one.
+    policies: Vec<Arc<Policy>>,
+}
 
 impl Roster {
-    /// Takes in the pods as they are now, and matches all against `policies`.
+    /// Takes in the pods as they are now, and matches them against `policies`. A pod that has not changed is tried
+    /// only against its own policies and the new ones, so the cost is not that of pods times policies.
     pub(super) fn update(
         &mut self,
         pods: impl Iterator<Item = (Arc<Pod>, Option<Arc<BTreeMap<String, String>>>)>,
@@ -65,15 +72,21 @@ impl Roster {
                 ended: None,
                 exempt,
                 policies: Vec::new(),
+                is_matched: false,
                 placement,
             };
-            let tracked = self.0.entry(pod.uid.clone()).or_insert_with(new);
+            let tracked = self.pods.entry(pod.uid.clone()).or_insert_with(new);
             listed.insert(pod.uid.clone());
-            tracked.namespace_labels = labels.or(tracked.namespace_labels.take());
+            let labels = labels.or_else(|| tracked.namespace_labels.clone());
+            tracked.is_matched &= Arc::ptr_eq(&pod, &tracked.pod) && labels == tracked.namespace_labels;
+            tracked.namespace_labels = labels;
             tracked.ended = pod.is_finished.then(|| tracked.ended.unwrap_or(now));
             (tracked.pod, tracked.exempt) = (pod, exempt);
         }
-        self.0.retain(|uid, tracked| {
+        let places: HashMap<_, _> = policies.iter().map(Arc::as_ptr).zip(0..).collect();
+        let known: HashSet<_> = self.policies.iter().map(Arc::as_ptr).collect();
+        let new: Vec<_> = policies.iter().filter(|it| !known.contains(&Arc::as_ptr(it))).collect();
+        self.pods.retain(|uid, tracked| {
             let is_listed = listed.contains(uid);
             tracked.ended = tracked.ended.or((!is_listed).then_some(now));
             let is_over = tracked.placement == Placement::NoCgroup
@@ -85,16 +98,31 @@ impl Roster {
                     .is_some_and(|labels| policy.namespace_selector.matches(labels))
                     && policy.pod_selector.matches(&tracked.pod.labels)
             };
-            tracked.policies = policies.iter().filter(|_| !is_over).filter(selects).cloned().collect();
+            let place = |policy: &Arc<Policy>| places.get(&Arc::as_ptr(policy));
+            let mut candidates: Vec<_> = match (is_over, tracked.is_matched) {
+                (true, _) => Vec::new(),
+                (false, false) => policies.iter().collect(),
+                (false, true) => tracked
+                    .policies
+                    .iter()
+                    .filter(|it| place(it).is_some())
+                    .chain(new.iter().copied())
+                    .collect(),
+            };
+            candidates.retain(selects);
+            candidates.sort_by_key(|it| place(it));
+            tracked.policies = candidates.into_iter().cloned().collect();
+            tracked.is_matched = !is_over;
             is_listed || !is_over
         });
+        self.policies = policies.to_vec();
     }
 
     /// What the kernel should enforce. A static pod has several records while its mirror is replaced, or forged. It
     /// gets the policies of all, and is exempt if any is, so that a forgery neither drops its policies nor blocks an exempt one.
     pub(super) fn wanted(&self) -> Vec<enforcer::Pod> {
         let mut pods = BTreeMap::<&str, enforcer::Pod>::new();
-        for Tracked { pod, policies, .. } in self.0.values().filter(|it| !it.policies.is_empty()) {
+        for Tracked { pod, policies, .. } in self.pods.values().filter(|it| !it.policies.is_empty()) {
             let new = || enforcer::Pod {
                 id: pod.cgroup_name.clone(),
                 policies: Vec::new(),
@@ -105,14 +133,14 @@ impl Roster {
             wanted.policies.extend(policies.iter().map(|it| it.rules.clone()));
             wanted.containers.extend(pod.containers.iter().map(|(id, _)| id.clone()));
         }
-        for tracked in self.0.values().filter(|it| it.exempt) {
+        for tracked in self.pods.values().filter(|it| it.exempt) {
             pods.entry(&tracked.pod.cgroup_name).and_modify(|pod| pod.exempt = true);
         }
         pods.into_values().collect()
     }
 
     pub(super) fn record(&mut self, placements: &HashMap<&str, Placement>) {
-        for tracked in self.0.values_mut() {
+        for tracked in self.pods.values_mut() {
             tracked.placement =
                 placements.get(tracked.pod.cgroup_name.as_str()).cloned().unwrap_or(Placement::NoCgroup);
         }
@@ -121,41 +149,52 @@ impl Roster {
     /// The pod whose cgroup has this name.
     pub(super) fn find(&self, cgroup_name: &str) -> Option<&Tracked> {
         let named = || {
-            self.0.values().filter(|it| it.pod.cgroup_name == cgroup_name).min_by_key(|it| it.ended.is_some())
+            self.pods
+                .values()
+                .filter(|it| it.pod.cgroup_name == cgroup_name)
+                .min_by_key(|it| it.ended.is_some())
         };
-        self.0.get(cgroup_name).or_else(named)
+        self.pods.get(cgroup_name).or_else(named)
     }
 
     /// Whether `next` would judge some pod that has policies by others.
     pub(super) fn is_outdated_by(&self, next: &Self) -> bool {
-        self.0.iter().filter(|(_, it)| !it.policies.is_empty()).any(|(uid, old)| {
+        self.pods.iter().filter(|(_, it)| !it.policies.is_empty()).any(|(uid, old)| {
             let rules =
                 |it: &Tracked| it.policies.iter().map(|it| Arc::as_ptr(&it.rules)).collect::<Vec<_>>();
-            next.0.get(uid).is_none_or(|new| rules(new) != rules(old))
+            next.pods.get(uid).is_none_or(|new| rules(new) != rules(old))
         })
     }
 
     /// Whether time alone may change the outcome.
     pub(super) fn is_unsettled(&self) -> bool {
         let waits = |it: &Tracked| it.ended.is_some() || it.placement != Placement::Attached;
-        self.0.values().any(|it| !it.policies.is_empty() && waits(it))
+        self.pods.values().any(|it| !it.policies.is_empty() && waits(it))
     }
 
-    /// This node's word on `policy`. `fault` is why some of its behaviours cannot work here at all.
-    pub(super) fn conditions(&self, policy: &Arc<Policy>, fault: Option<&str>) -> [Condition; 2] {
-        let is_selected =
-            |it: &&Tracked| it.ended.is_none() && it.policies.iter().any(|it| Arc::ptr_eq(it, policy));
-        let selected: Vec<_> = self.0.values().filter(is_selected).collect();
-        let pod_fault = || {
-            selected.iter().find_map(|it| match &it.placement {
-                Placement::Failed(why) => Some(format!("pod {}: {why}", it.pod.key)),
-                Placement::NoCgroup if it.pod.is_running => {
-                    Some(format!("pod {} has no cgroup v2 directory", it.pod.key))
-                }
-                Placement::Empty if it.pod.is_running => Some(format!("the containers of pod {} are outside its cgroup; do the kubelet and the runtime use the same cgroup driver?", it.pod.key)),
- _ => None,
-})
-        };
+    /// Each policy, with the pods that it selects and that have not ended.
+    pub(super) fn selections(&self) -> Vec<Selection<'_>> {
+        let mut selected = HashMap::<_, Vec<_>>::new();
+        for tracked in self.pods.values().filter(|it| it.ended.is_none()) {
+            for policy in &tracked.policies {
+                selected.entry(Arc::as_ptr(policy)).or_default().push(tracked);
+            }
+        }
+        let mut pods_of = |policy| selected.remove(&Arc::as_ptr(policy)).unwrap_or_default();
+        self.policies.iter().map(|policy| Selection { policy, pods: pods_of(policy) }).collect()
+    }
+}
+
+pub(super) struct Selection<'a> {
+    pub(super) policy: &'a Policy,
+    pods: Vec<&'a Tracked>,
+}
+
+impl Selection<'_> {
+    /// This node's word on the policy. `fault` is why some of its behaviours cannot work here at all.
+    pub(super) fn conditions(&self, fault: Option<&str>) -> [Condition; 2] {
+        let Self { policy, pods: selected } = self;
+        let pod_fault = || selected.iter().find_map(|it| it.fault());
         let [available, unavailable] = match policy.rules.enforces() {
             true => ["EnforcementAvailable", "EnforcementUnavailable"],
             false => ["ObservationAvailable", "ObservationUnavailable"],
@@ -184,6 +223,20 @@ impl Roster {
 }
 
 impl Tracked {
+    /// Why its rules are not in force, though they should be.
+    fn fault(&self) -> Option<String> {
+        let Pod { key, is_running, .. } = &*self.pod;
+        match &self.placement {
+            Placement::Failed(why) => Some(format!("pod {key}: {why}")),
+            Placement::NoCgroup if *is_running => Some(format!("pod {key} has no cgroup v2 directory")),
+            Placement::Empty if *is_running => Some(format!(
+                "the containers of pod {key} are outside its cgroup; \
+                 do the kubelet and the runtime use the same cgroup driver?"
+            )),
+            _ => None,
+        }
+    }
+
     /// An `enforce` policy objects only to what was blocked: another policy may have allowed the rest.
     pub(super) fn objections(&self, hit: &Hit) -> Vec<Objection> {
         let judge = |policy: &Arc<Policy>| {

@@ -62,7 +62,7 @@ fn a_pod_waits_for_its_namespace_and_keeps_its_rules_for_a_while_after_it_goes()
     assert_eq!(update(roster, vec![pod("shop", "b")], true, policies, start), "a b ");
     assert_eq!(update(roster, vec![pod("shop", "b")], false, policies, start + AFTERLIFE), "b ");
     assert_eq!(update(roster, vec![], true, policies, start + AFTERLIFE), "b ");
-    assert!(!roster.conditions(&policies[0], None)[1].holds && roster.is_unsettled());
+    assert!(!roster.selections()[0].conditions(None)[1].holds && roster.is_unsettled());
     assert_eq!(update(roster, vec![], true, &[], start + AFTERLIFE), "");
 }
 
@@ -106,7 +106,7 @@ fn a_fault_of_the_node_or_of_a_running_pod_makes_a_policy_unavailable() {
         let roster = &mut Roster::default();
         update(roster, vec![Pod { is_running, ..pod("shop", "a") }], true, policies, Instant::now());
         roster.record(&HashMap::from([("a", placement)]));
-        let [available, matched] = roster.conditions(&policies[0], fault);
+        let [available, matched] = roster.selections()[0].conditions(fault);
         assert_eq!(
             (format!("{} {}", available.reason, available.message), matched.holds),
             (want.to_owned(), true)
@@ -126,4 +126,45 @@ fn a_pod_that_was_deleted_by_force_keeps_its_rules_while_it_has_a_cgroup() {
     roster.record(&HashMap::new());
     assert_eq!(update(roster, vec![], true, policies, start + AFTERLIFE * 100), "");
     assert!(before.is_outdated_by(roster));
+}
+
+#[test]
+fn after_any_changes_each_pod_has_the_policies_that_a_fresh_match_gives() {
+    let exemptions =
+        Exemptions { namespaces: Vec::new(), own_namespace: String::new(), own_daemon_set: String::new() };
+    let labels = |dice: &mut fastrand::Rng| BTreeMap::from([("app".to_owned(), dice.u8(..2).to_string())]);
+    let selector =
+        |dice: &mut fastrand::Rng| Selector::from_iter(labels(dice).into_iter().filter(|_| dice.bool()));
+    let (dice, mut roster, mut selected) = (&mut fastrand::Rng::with_seed(1), Roster::default(), 0);
+    let (mut pods, mut policies) = (BTreeMap::new(), BTreeMap::new());
+    for step in 0..2000 {
+        let at = dice.usize(..4);
+        match dice.u8(..4) {
+            0 => {
+                let pod = Pod { labels: labels(dice), ..pod("shop", &at.to_string()) };
+                pods.entry(at).or_insert((pod_of(at), None)).0 = Arc::new(pod);
+            }
+            1 => pods.entry(at).or_insert((pod_of(at), None)).1 = Some(Arc::new(labels(dice))),
+            2 => {
+                let (pod_selector, namespace_selector) = (selector(dice), selector(dice));
+                let base = Arc::into_inner(policy(true)).unwrap();
+                let name = step.to_string();
+                policies.insert(at, Arc::new(Policy { name, pod_selector, namespace_selector, ..base }));
+            }
+            _ => drop(policies.remove(&at)),
+        }
+        let policies: Vec<_> = policies.values().cloned().collect();
+        let [kept, fresh] = [&mut roster, &mut Roster::default()].map(|roster| {
+            roster.update(pods.values().cloned(), &policies, &exemptions, Instant::now());
+            let names = |it: &Tracked| it.policies.iter().map(|it| it.name.clone()).collect::<Vec<_>>();
+            roster.pods.values().map(names).collect::<Vec<_>>()
+        });
+        assert_eq!(kept, fresh, "step {step}");
+        selected += fresh.concat().len();
+    }
+    assert!(selected > 2000, "{selected}");
+}
+
+fn pod_of(at: usize) -> Arc<Pod> {
+    Arc::new(pod("shop", &at.to_string()))
 }
