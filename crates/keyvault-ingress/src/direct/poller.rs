@@ -56,6 +56,8 @@ impl<K: Eq + Hash, V: Default> Pool<K, V> {
     fn share(&mut self, key: K) -> Arc<V> {
         if self.0.len() == self.0.capacity() {
             self.0.retain(|_, value| value.strong_count() > 0);
+            // So that the next sweep is as far off as this one was long.
+            self.0.reserve(self.0.len());
         }
         let place = self.0.entry(key).or_default();
         let value = place.upgrade().unwrap_or_default();

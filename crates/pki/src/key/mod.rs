@@ -5,6 +5,7 @@ mod private;
 use openssl::pkey::PKey;
 use x509_parser::oid_registry::OID_SIG_ED25519;
 use x509_parser::prelude::{FromDer, SubjectPublicKeyInfo};
+use x509_parser::public_key::PublicKey as Parsed;
 
 pub use self::private::{Encoding, PrivateKey};
 use crate::{Error, Hash};
@@ -78,12 +79,12 @@ impl PublicKey {
             return (info.subject_public_key.data.len() == 32).then_some(KeyKind::Ed25519);
         }
         match info.parsed().ok()? {
-            x509_parser::public_key::PublicKey::RSA(rsa) => {
+            Parsed::RSA(rsa) => {
                 let modulus = openssl::bn::BigNum::from_slice(rsa.modulus).ok()?;
                 let bits = u32::try_from(modulus.num_bits()).ok()?;
                 RSA_BITS.contains(&bits).then_some(KeyKind::Rsa(bits))
             }
-            x509_parser::public_key::PublicKey::EC(_) => {
+            Parsed::EC(_) => {
                 match info.algorithm.parameters.as_ref()?.as_oid().ok()?.to_id_string().as_str() {
                     "1.2.840.10045.3.1.7" => Some(KeyKind::P256),
                     "1.3.132.0.34" => Some(KeyKind::P384),
@@ -98,7 +99,25 @@ impl PublicKey {
     /// Whether both are the same key, even if one has a compressed point or spells out its curve.
     pub fn is(&self, other: &Self) -> bool {
         let parse = |key: &Self| PKey::public_key_from_der(&key.0);
-        self == other || matches!((parse(self), parse(other)), (Ok(a), Ok(b)) if a.public_eq(&b))
+        // OpenSSL is slow to read a key, so it is asked only about likely twins.
+        let differ = || self.essence().zip(other.essence()).is_some_and(|(a, b)| a != b);
+        self == other
+            || (!differ() && matches!((parse(self), parse(other)), (Ok(a), Ok(b)) if a.public_eq(&b)))
+    }
+
+    /// What every way of writing the key has in common: an RSA modulus, or the x of a point.
+    fn essence(&self) -> Option<Vec<u8>> {
+        let (_, info) = SubjectPublicKeyInfo::from_der(&self.0).ok()?;
+        let number = match info.parsed().ok()? {
+            Parsed::RSA(rsa) => rsa.modulus.to_vec(),
+            Parsed::EC(point) => match point.data().split_first()? {
+                (2 | 3, x) => x.to_vec(),
+                (4, both) => both[..both.len() / 2].to_vec(),
+                _ => return None,
+            },
+            _ => return None,
+        };
+        Some(number.into_iter().skip_while(|byte| *byte == 0).collect())
     }
 
     /// The identifier of RFC 5280, 4.2.1.2: SHA-1 of the key's bits. It names a key and secures nothing.
@@ -109,5 +128,31 @@ impl PublicKey {
             Err(_) => hasher.update(&self.0),
         }
         hasher.finish().to_vec()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use openssl::ec::{Asn1Flag, EcGroup, EcKey};
+    use openssl::nid::Nid;
+
+    use super::*;
+
+    #[test]
+    fn a_key_is_itself_however_it_is_written_and_no_other() {
+        let [key, other] = [(); 2].map(|()| PrivateKey::generate(KeyKind::P256).unwrap());
+        let own = key.public();
+        let (algorithm, point) = (&own.0[2..23], &own.0[26..]);
+        let compressed =
+            |odd: u8| PublicKey([&[0x30, 57], algorithm, &[3, 34, 0, 2 + odd], &point[1..33]].concat());
+        let mut group = EcGroup::from_curve_name(Nid::X9_62_PRIME256V1).unwrap();
+        group.set_asn1_flag(Asn1Flag::EXPLICIT_CURVE);
+        let spelled = EcKey::from_public_key(&group, key.general().unwrap().ec_key().unwrap().public_key());
+        let spelled = PublicKey(spelled.unwrap().public_key_to_der().unwrap());
+        for twin in [compressed(point[64] & 1), spelled] {
+            assert!(twin != *own && twin.is(own) && own.is(&twin) && !twin.is(other.public()));
+        }
+        assert!(!own.is(&compressed(!point[64] & 1)), "its mirror image has the same x");
+        assert!(!own.is(PrivateKey::generate(KeyKind::Rsa(2048)).unwrap().public()));
     }
 }
