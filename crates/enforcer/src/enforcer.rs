@@ -9,6 +9,7 @@ use std::time::Instant;
 
 use anyhow::{Context, Result};
 use libbpf_rs::{ErrorKind, MapCore, MapFlags, MapHandle};
+use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 
 use crate::cgroups::{self, Cgroup, Tree};
 use crate::containers::Containers;
@@ -80,6 +81,10 @@ pub struct Enforcer {
 impl Enforcer {
     /// Loads the programs and proves them. What an earlier process pinned stays in force until [`Self::apply`].
     pub fn open(options: Options) -> Result<Self> {
+        // Each trie is an open file, and containerd 2 starts with a soft limit of 1,024. Where this is refused,
+        // a pod that finds no room says so.
+        let maximum = getrlimit(Resource::Nofile).maximum;
+        let _ = setrlimit(Resource::Nofile, Rlimit { current: maximum, maximum });
         let tree = Tree::new(cgroups::unified(&options.cgroup_root)?)?;
         let pins = Pins::open(&options.pin_dir)?;
         let network =

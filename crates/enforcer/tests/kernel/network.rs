@@ -6,6 +6,7 @@ use std::time::Duration;
 
 use enforcer::{Hit, Pod, Target};
 use rustix::io::Errno;
+use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 
 use crate::node::{Node, pod, rules};
 
@@ -129,6 +130,17 @@ fn rules_outlast_the_daemon_and_its_successor_lifts_what_has_gone() {
     node.enforcer = None;
     enforcer::cleanup(&node.options.pin_dir).unwrap();
     assert_eq!((reach(&node), node.options.pin_dir.exists()), ([true; 2], false));
+}
+
+#[test]
+fn the_soft_limit_on_open_files_does_not_limit_the_pods() {
+    let (mut node, _server) = (Node::new(), Server::new());
+    setrlimit(Resource::Nofile, Rlimit { current: Some(64), ..getrlimit(Resource::Nofile) }).unwrap();
+    node.restart();
+    let own_rules = |at| rules(true, &[&format!("network deny 10.0.0.1 10.1.0.{at}")]);
+    let pods: Vec<_> = (0..70).map(|at| pod(&format!("a{at}"), &[own_rules(at)])).collect();
+    node.apply(&pods);
+    assert!(!node.inside("a69", || reaches("10.0.0.1")));
 }
 
 #[test]
