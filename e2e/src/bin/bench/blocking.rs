@@ -18,12 +18,11 @@ use kube::ResourceExt;
 use kube::api::{DeleteParams, PostParams};
 use serde_json::{Value, json};
 
+use crate::Rows;
+use crate::growth::{self, Cost};
 use crate::stage::PATIENCE;
-use crate::usage::{anonymous_kib, mib, peak_kib, percentile, resident_kib};
+use crate::usage::{anonymous_kib, cpu_seconds, mib, percentile, resident_kib};
 
-/// The name of the Node, of its namespace and of its part of the cgroup tree.
-const NAME: &str = "bench-runtime";
-const PINS: &str = "/sys/fs/bpf/bench-runtime";
 const POLICIES: usize = 100;
 const ROUNDS: usize = 21;
 const TARGET: &str = "127.0.0.9";
@@ -36,41 +35,44 @@ impl Drop for Daemon {
     }
 }
 
-pub(crate) async fn measure(count: usize) -> Result<Vec<(String, String)>> {
+pub(crate) async fn measure(count: usize, with_growth: bool) -> Result<Rows> {
+    let (mut rows, usual) = limit(count, POLICIES).await?;
+    if with_growth {
+        let (more, large) = limit(growth::FACTOR * count, growth::FACTOR * POLICIES).await?;
+        rows.extend(more.into_iter().chain([growth::row("limited pods, and their policies", usual, large)]));
+    }
+    Ok(rows)
+}
+
+async fn limit(count: usize, policies: usize) -> Result<(Rows, Cost)> {
+    // Of the Node, of its namespace and of its part of the cgroup tree.
+    let name = &format!("bench-runtime-{count}");
     let lab = PathBuf::from(env::var_os("TEST_LAB").context("this runs only in the lab")?);
-    let (site, root) = (Site::from_env().await?, Path::new(CGROUPS).join(NAME));
+    let (site, root) = (Site::from_env().await?, Path::new(CGROUPS).join(name));
     manifests::apply(&site.client, &runtime::crds().await?).await?;
-    site.apply(json!({ "apiVersion": "v1", "kind": "Namespace", "metadata": { "name": NAME } })).await?;
-    site.apply(runtime::node(NAME)).await?;
+    site.apply(json!({ "apiVersion": "v1", "kind": "Namespace", "metadata": { "name": name } })).await?;
+    site.apply(runtime::node(name)).await?;
     fs::create_dir(&root)?;
     let mut command = binaries::command(binaries::built(PROGRAM)?);
     command.arg("--kubeconfig").arg(lab.join("kubeconfig")).arg("--cgroup-root").arg(&root);
-    command.args([
-        "--namespace",
-        NAME,
-        "--node-name",
-        NAME,
-        "--pin-dir",
-        PINS,
-        "--state-dir",
-        "/run/bench-runtime",
-    ]);
-    let log = fs::File::create(lab.join("logs/bench-runtime.log"))?;
+    command.args(["--namespace", name, "--node-name", name]);
+    command.args([format!("--pin-dir=/sys/fs/bpf/{name}"), format!("--state-dir=/run/{name}")]);
+    let log = fs::File::create(lab.join(format!("logs/{name}.log")))?;
     let daemon = Daemon(command.stdout(log.try_clone()?).stderr(log).spawn()?);
 
-    let sockets = step(&format!("Giving {PROGRAM} {count} pods and {POLICIES} policies"), async {
+    let sockets = step(&format!("Giving {PROGRAM} {count} pods and {policies} policies"), async {
         let mut sockets = Vec::new();
         for at in 0..count {
-            let pod = runtime::pod(NAME, &format!("pod-{at}"), NAME, json!({ "app": app(at % POLICIES) }));
+            let pod = runtime::pod(name, &format!("pod-{at}"), name, json!({ "app": app(at % policies) }));
             let uid = runtime::create_pod(&site.client, &pod).await?.uid().unwrap_or_default();
             let id = pod["status"]["containerStatuses"][0]["containerID"].as_str().unwrap_or_default();
             let container = format!("kubepods/pod{uid}/{}", id.trim_start_matches("containerd://"));
             sockets.push(socket_in(&root.join(container))?);
         }
-        for at in 0..POLICIES {
-            site.apply(standing_policy(at)).await?;
+        for at in 0..policies {
+            site.apply(standing_policy(name, at)).await?;
         }
-        for at in 0..POLICIES.min(count) {
+        for at in 0..policies.min(count) {
             runtime::await_condition(&site.client, &app(at), "Applied", "Enforcing").await?;
         }
         // Each pod gets a finding, and so a Report.
@@ -81,7 +83,7 @@ pub(crate) async fn measure(count: usize) -> Result<Vec<(String, String)>> {
             .await?;
         }
         within(PATIENCE, "each pod has a Report", || async {
-            let reports = runtime::reports(&site.client, NAME).list_metadata(&Default::default()).await?;
+            let reports = runtime::reports(&site.client, name).list_metadata(&Default::default()).await?;
             ensure!(reports.items.len() == count, "{} have", reports.items.len());
             Ok(())
         })
@@ -96,47 +98,55 @@ pub(crate) async fn measure(count: usize) -> Result<Vec<(String, String)>> {
         ("one app's pods", json!({ "matchLabels": { "app": app(0) } }), &sockets[..1]),
         ("every pod", json!({}), &sockets),
     ] {
-        let mut times =
-            step(&format!("Blocking {whom}, {ROUNDS} times"), rounds(&site, &selector, watched)).await?;
+        let (title, before) = (format!("Blocking {whom}, {ROUNDS} times"), cpu_seconds(daemon.0.id())?);
+        let mut times = step(&title, rounds(&site, name, &selector, watched)).await?;
+        let spent = cpu_seconds(daemon.0.id())? - before;
         let (median, slowest) = (percentile(&mut times, 50), percentile(&mut times, 100));
         rows.push((
-            format!("Policy applied to traffic blocked, {whom}"),
-            format!("median {median:.0} ms; slowest {slowest:.0} ms"),
+            format!("{count} pods: policy applied to traffic blocked, {whom}"),
+            format!("median {median:.0} ms; slowest {slowest:.0} ms; CPU for all rounds {spent:.2} s"),
         ));
     }
-    let (after, peak) = (resident_kib(daemon.0.id())?, peak_kib(daemon.0.id())?);
+    let (after, cost) = (mib(resident_kib(daemon.0.id())?), Cost::of(daemon.0.id(), count)?);
     rows.push((
-        format!("{PROGRAM} resident, {count} pods and {POLICIES} policies"),
-        format!("{resident}, of which {data} is data; {} after those rounds; peak {}", mib(after), mib(peak)),
+        format!("{PROGRAM} resident, {count} pods and {policies} policies"),
+        format!(
+            "{resident}, of which {data} is data; {after} after those rounds; peak {}",
+            mib(cost.peak_kib)
+        ),
     ));
-    Ok(rows)
+    drop(daemon);
+    runtime::policies(&site.client).delete_collection(&DeleteParams::default(), &Default::default()).await?;
+    Ok((rows, cost))
 }
 
 fn app(at: usize) -> String {
     format!("app-{at}")
 }
 
-fn policy(name: &str, selector: &Value, behaviors: Value) -> Value {
-    let namespace = json!({ "matchLabels": { "kubernetes.io/metadata.name": NAME } });
+fn policy(name: &str, namespace: &str, selector: &Value, behaviors: Value) -> Value {
+    let namespace = json!({ "matchLabels": { "kubernetes.io/metadata.name": namespace } });
     let spec = json!({ "mode": "enforce", "namespaceSelector": namespace, "podSelector": selector, "behaviors": behaviors });
     runtime::policy(name, spec)
 }
 
 /// Twenty networks of its own, two more from an expression, and a protocol.
-fn standing_policy(at: usize) -> Value {
-    let values: Vec<_> = (0..20).map(|network| format!("172.{}.{at}.0/24", 10 + network)).collect();
+fn standing_policy(namespace: &str, at: usize) -> Value {
+    let network = |nth| format!("172.{}.{}.0/24", 10 + 20 * (at / 256) + nth, at % 256);
+    let values: Vec<_> = (0..20).map(network).collect();
     let expression = r#"["1", "2"].map(it, "127." + it + ".0.0/16")"#;
     let behaviors = json!([
         { "network": { "deny": { "values": values, "expression": expression } } },
         { "protocol": { "deny": { "values": ["ssh"] } } },
     ]);
-    policy(&app(at), &json!({ "matchLabels": { "app": app(at) } }), behaviors)
+    policy(&app(at), namespace, &json!({ "matchLabels": { "app": app(at) } }), behaviors)
 }
 
 /// For each round, the milliseconds from sending a new policy until the last of `sockets` is blocked.
-async fn rounds(site: &Site, selector: &Value, sockets: &[UdpSocket]) -> Result<Vec<f64>> {
+async fn rounds(site: &Site, namespace: &str, selector: &Value, sockets: &[UdpSocket]) -> Result<Vec<f64>> {
     let policies = runtime::policies(&site.client);
-    let object = policy("timed", selector, json!([{ "network": { "deny": { "values": [TARGET] } } }]));
+    let object =
+        policy("timed", namespace, selector, json!([{ "network": { "deny": { "values": [TARGET] } } }]));
     let object = serde_json::from_value(object)?;
     let all_become = async |blocked: bool| {
         let begun = Instant::now();

@@ -5,6 +5,7 @@ use std::time::{Duration, Instant};
 use anyhow::{Result, ensure};
 use e2e::Controller;
 
+use crate::growth::Cost;
 use crate::stage::{PATIENCE, Stage};
 use crate::usage;
 
@@ -14,8 +15,7 @@ pub(crate) struct Burst {
     /// The same until the last event is stored too.
     seconds_with_events: f64,
     writes: f64,
-    cpu_seconds: f64,
-    peak_kib: u64,
+    pub(crate) cost: Cost,
     pub(crate) idle_kib: u64,
 }
 
@@ -34,28 +34,28 @@ pub(crate) async fn measure(stage: &Stage) -> Result<Burst> {
     let events_end = Instant::now();
     // A scrape makes the controller encode every series, which belongs in its peak.
     controller.metrics().await?;
-    let (cpu_seconds, peak_kib) = (usage::cpu_seconds(controller.pid())?, usage::peak_kib(controller.pid())?);
+    let cost = Cost::of(controller.pid(), stage.certificates.len())?;
     controller.terminate().await?;
     Ok(Burst {
         seconds: (end - controller.started()).as_secs_f64(),
         seconds_with_events: (events_end - controller.started()).as_secs_f64(),
         writes: stage.writes().await?.iter().sum::<f64>() - before.iter().sum::<f64>(),
-        cpu_seconds,
-        peak_kib,
+        cost,
         idle_kib: stage.idle_kib,
     })
 }
 
 impl Burst {
-    pub(crate) fn rows(&self, count: usize, floor: f64) -> [(String, String); 6] {
+    pub(crate) fn rows(&self, floor: f64) -> [(String, String); 6] {
+        let count = self.cost.size;
         let against_floor = |seconds: f64| format!("{seconds:.1} s, {:.2}x the floor", seconds / floor);
         [
             ("the floor", format!("{floor:.1} s")),
             ("all Ready", against_floor(self.seconds)),
             ("all events stored too", against_floor(self.seconds_with_events)),
             ("writes for each", format!("{:.3}", self.writes / count as f64)),
-            ("CPU for each", format!("{:.2} ms", 1000.0 * self.cpu_seconds / count as f64)),
-            ("peak resident", usage::mib(self.peak_kib)),
+            ("CPU for each", self.cost.cpu_for_each()),
+            ("peak resident", usage::mib(self.cost.peak_kib)),
         ]
         .map(|(figure, result)| (format!("{count}: {figure}"), result))
     }

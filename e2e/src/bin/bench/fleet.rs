@@ -17,6 +17,8 @@ use kube::ResourceExt;
 use kube::runtime::{WatchStreamExt, watcher};
 use tokio::time::{sleep, timeout};
 
+use crate::Rows;
+use crate::growth::{self, Cost};
 use crate::stage::PATIENCE;
 use crate::usage::{cpu_seconds, mib, peak_kib, percentile};
 
@@ -24,19 +26,19 @@ const JOINS: usize = 11;
 /// How many of the fleet are joining at any time.
 const JOINING: usize = 16;
 
-type Rows = Vec<(String, String)>;
-
 pub(crate) async fn measure(count: usize, hold: Duration) -> Result<Rows> {
     let start = || Hub::start(Options::default(), &[]);
     let (hub, spoke) =
         step("Starting a hub and a managed cluster", async { tokio::try_join!(start(), start()) }).await?;
     let mut rows = step(&format!("Joining {JOINS} clusters, one at a time"), joins(&hub, &spoke)).await?;
     drop(hub);
-    let hub = start().await?;
-    rows.extend(
-        step(&format!("Joining {count} clusters, and holding them"), fleet(&hub, &spoke, count, hold))
-            .await?,
-    );
+    let run = async |count, hold| {
+        let title = format!("Joining {count} clusters, and holding them");
+        step(&title, fleet(&start().await?, &spoke, count, hold)).await
+    };
+    let (_, small) = run(count.div_ceil(growth::FACTOR), Duration::ZERO).await?;
+    let (more, large) = run(count, hold).await?;
+    rows.extend(more.into_iter().chain([growth::row("joining clusters", small, large)]));
     Ok(rows)
 }
 
@@ -67,7 +69,8 @@ async fn joins(hub: &Hub, spoke: &Hub) -> Result<Rows> {
     ])
 }
 
-async fn fleet(hub: &Hub, spoke: &Hub, count: usize, hold: Duration) -> Result<Rows> {
+/// The cost is the approver's, until all have joined.
+async fn fleet(hub: &Hub, spoke: &Hub, count: usize, hold: Duration) -> Result<(Rows, Cost)> {
     let mut command = binaries::command(std::env::current_exe()?);
     // Each client would otherwise parse the system's CAs, which none of them uses.
     command.arg("--agents").env("SSL_CERT_FILE", "/dev/null").stdin(Stdio::piped());
@@ -91,24 +94,25 @@ async fn fleet(hub: &Hub, spoke: &Hub, count: usize, hold: Duration) -> Result<R
     let joined = begun.elapsed().as_secs_f64();
     // The last clusters still lose their taints, and get their second condition.
     sleep(Duration::from_secs(10)).await;
-    let (before, cpu) = (writes(hub).await?, cpu_seconds(pid)?);
+    let (before, cost) = (writes(hub).await?, Cost::of(pid, count)?);
     let mut held = pin!(changes.take_until(sleep(hold)));
     while let Some((name, status)) = held.try_next().await? {
         unknown.extend((status != "True").then_some(name));
     }
-    let (after, cpu) = (writes(hub).await?, cpu_seconds(pid)? - cpu);
+    let (after, cpu) = (writes(hub).await?, cpu_seconds(pid)? - cost.cpu_seconds);
     ensure!(agents.try_wait()?.is_none(), "the agents have ended");
     drop(orders);
     agents.wait()?;
     let rows = [
         ("all Available", format!("{joined:.0} s")),
+        ("heartbeats meanwhile", before.0.to_string()),
         ("ever Unknown", unknown.len().to_string()),
         ("at rest: heartbeats", format!("{} in {} s", after.0 - before.0, hold.as_secs())),
         ("at rest: other writes", (after.1 - before.1).to_string()),
         ("at rest: the approver's CPU", format!("{cpu:.1} s")),
         ("the approver's peak resident", mib(peak_kib(pid)?)),
     ];
-    Ok(rows.map(|(figure, result)| (format!("{count} clusters: {figure}"), result)).into())
+    Ok((rows.map(|(figure, result)| (format!("{count} clusters: {figure}"), result)).into(), cost))
 }
 
 fn order(

@@ -6,6 +6,7 @@ mod blocking;
 mod burst;
 mod fleet;
 mod floor;
+mod growth;
 mod ingresses;
 mod pod_start;
 mod publish;
@@ -24,6 +25,9 @@ use e2e::step;
 
 use crate::burst::Burst;
 use crate::stage::Stage;
+
+/// Each figure's name, and its value.
+type Rows = Vec<(String, String)>;
 
 /// Measures speed and memory on real control planes.
 #[derive(Parser)]
@@ -46,7 +50,7 @@ struct Flags {
     /// Volumes that the agent publishes, through each API; 0 leaves it out
     #[arg(long, default_value_t = 250)]
     volumes: usize,
-    /// Clusters that join one hub; 0 leaves registration out
+    /// Clusters that join one hub, after a run with a tenth of them; 0 leaves registration out
     #[arg(long, default_value_t = 2000)]
     clusters: usize,
     /// Seconds for which the hub then holds them
@@ -67,6 +71,9 @@ struct Flags {
     /// Pods that runtime-policy-daemon limits with 100 policies, which needs root; 0 leaves it out
     #[arg(long, default_value_t = 250)]
     limited_pods: usize,
+    /// Leave out the runs with ten times the volumes, Ingresses and limited pods
+    #[arg(long)]
+    no_growth: bool,
     /// The process that measures both kinds of pods, inside their cluster
     #[arg(long, hide = true)]
     on_nodes: bool,
@@ -81,7 +88,7 @@ async fn main() -> Result<()> {
     if flags.on_nodes {
         let mut rows = if flags.pods > 0 { pod_start::measure(flags.pods).await? } else { Vec::new() };
         if flags.limited_pods > 0 {
-            rows.extend(blocking::measure(flags.limited_pods).await?);
+            rows.extend(blocking::measure(flags.limited_pods, !flags.no_growth).await?);
         }
         print(&rows);
         return Ok(());
@@ -93,16 +100,18 @@ async fn main() -> Result<()> {
         runs.push((floor, burst));
     }
     runs.sort_by(|a, b| (a.1.seconds / a.0).total_cmp(&(b.1.seconds / b.0)));
-    if let Some((floor, burst)) = runs.get(runs.len() / 2) {
+    let median = runs.get(runs.len() / 2);
+    if let Some((floor, burst)) = median {
         rows.push(("Resident when idle".to_owned(), usage::mib(burst.idle_kib)));
-        rows.extend(burst.rows(flags.small, *floor));
+        rows.extend(burst.rows(*floor));
         let ratios: Vec<_> =
             runs.iter().map(|(floor, burst)| format!("{:.2}x", burst.seconds / floor)).collect();
         rows.push((format!("{}: every run", flags.small), ratios.join(", ")));
     }
     if flags.large > 0 {
         let (floor, burst, stage) = compare(flags.large).await?;
-        rows.extend(burst.rows(flags.large, floor));
+        rows.extend(burst.rows(floor));
+        rows.extend(median.map(|(_, small)| growth::row("Certificates", small.cost, burst.cost)));
         rows.extend(rest::measure(&stage, flags.unrelated).await?);
         rows.extend(step("  A root rotation", rotation::measure(&stage)).await?);
     }
@@ -110,15 +119,14 @@ async fn main() -> Result<()> {
         let title = format!("P-256 beside {} RSA-4096 Certificates", flags.slow_keys);
         rows.extend(step(&title, slow_keys::measure(flags.slow_keys)).await?);
     }
-    for api in ["pcr", "csr"].into_iter().filter(|_| flags.volumes > 0) {
-        let title = format!("Publishing {} volumes with --api={api}", flags.volumes);
-        rows.extend(step(&title, publish::measure(api, flags.volumes)).await?);
+    if flags.volumes > 0 {
+        rows.extend(publish::measure(flags.volumes, !flags.no_growth).await?);
     }
     if flags.clusters > 0 {
         rows.extend(fleet::measure(flags.clusters, Duration::from_secs(flags.hold)).await?);
     }
     if flags.ingresses > 0 && flags.repeats > 0 {
-        rows.extend(ingresses::measure(flags.ingresses, flags.repeats).await?);
+        rows.extend(ingresses::measure(flags.ingresses, flags.repeats, !flags.no_growth).await?);
     }
     if flags.nodes > 0 {
         rows.extend(status::measure(flags.nodes).await?);

@@ -12,12 +12,13 @@ use kube::api::PostParams;
 use kube::runtime::wait::{await_condition, conditions};
 use serde_json::{Value, json};
 
+use crate::Rows;
 use crate::stage::PATIENCE;
 use crate::usage::percentile;
 
 const NAMESPACE: &str = "bench";
 
-pub(crate) async fn measure(count: usize) -> Result<Vec<(String, String)>> {
+pub(crate) async fn measure(count: usize) -> Result<Rows> {
     let site = Site::from_env().await?;
     for program in ["cert-controller", AGENT] {
         step(&format!("Installing {program}"), site.install(program)).await?;

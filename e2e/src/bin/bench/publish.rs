@@ -5,12 +5,14 @@ use std::time::{Duration, Instant};
 use anyhow::{Result, ensure};
 use e2e::node::{self, AGENT, Node, POLICY};
 use e2e::tls::Identity;
-use e2e::{ControlPlane, Controller, binaries, metrics, objects};
+use e2e::{ControlPlane, Controller, binaries, metrics, objects, step};
 use k8s_openapi::api::core::v1::Pod;
 use kube::Api;
 use kube::api::{ApiResource, DynamicObject, PostParams};
 use serde_json::{Value, json};
 
+use crate::Rows;
+use crate::growth::{self, Cost};
 use crate::usage::{self, mib, percentile};
 
 /// Lets the cluster fall idle between two pods.
@@ -18,7 +20,20 @@ const PAUSE: Duration = Duration::from_millis(50);
 /// Far longer than an agent that meant to ask again would take.
 const SETTLE: Duration = Duration::from_secs(3);
 
-pub(crate) async fn measure(api: &str, count: usize) -> Result<Vec<(String, String)>> {
+pub(crate) async fn measure(count: usize, with_growth: bool) -> Result<Rows> {
+    let run = async |api, count| {
+        step(&format!("Publishing {count} volumes with --api={api}"), publish(api, count)).await
+    };
+    let (mut rows, usual) = run("pcr", count).await?;
+    rows.extend(run("csr", count).await?.0);
+    if with_growth {
+        let (more, large) = run("pcr", growth::FACTOR * count).await?;
+        rows.extend(more.into_iter().chain([growth::row("volumes", usual, large)]));
+    }
+    Ok(rows)
+}
+
+async fn publish(api: &str, count: usize) -> Result<(Rows, Cost)> {
     let plane = node::control_plane(POLICY).await?;
     let (client, namespace) = (plane.client()?, plane.namespace("bench").await?);
     let (_signer, node) = (Controller::on(&plane).start().await?, Node::new(&plane, "node").await?);
@@ -47,7 +62,7 @@ pub(crate) async fn measure(api: &str, count: usize) -> Result<Vec<(String, Stri
         volumes.push(volume);
     }
     agent.metrics().await?;
-    let (peak, cpu_seconds) = (usage::peak_kib(agent.pid())?, usage::cpu_seconds(agent.pid())?);
+    let cost = Cost::of(agent.pid(), count)?;
 
     agent.terminate().await?;
     let before = creates(&plane).await?;
@@ -62,13 +77,13 @@ pub(crate) async fn measure(api: &str, count: usize) -> Result<Vec<(String, Stri
     let rows = [
         ("publish to files, median", format!("{:.1} ms", percentile(&mut times, 50))),
         ("publish to files, p99", format!("{:.1} ms", percentile(&mut times, 99))),
-        ("CPU for each", format!("{:.1} ms", 1000.0 * cpu_seconds / count as f64)),
+        ("CPU for each", cost.cpu_for_each()),
         ("resident with none", mib(idle)),
-        ("peak resident", mib(peak)),
+        ("peak resident", mib(cost.peak_kib)),
         ("restart: peak resident", mib(usage::peak_kib(agent.pid())?)),
         ("restart: requests", (creates(&plane).await? - before).to_string()),
     ];
-    Ok(rows.map(|(figure, result)| (format!("{count} volumes, {api}: {figure}"), result)).into())
+    Ok((rows.map(|(figure, result)| (format!("{count} volumes, {api}: {figure}"), result)).into(), cost))
 }
 
 /// About 8 kB as stored, like a Deployment's pod with its status.

@@ -9,10 +9,11 @@ use k8s_openapi::api::core::v1::Secret;
 use kube::Api;
 use kube::api::{ObjectMeta, PostParams};
 
+use crate::Rows;
 use crate::stage::{CONNECTIONS, PATIENCE, Stage};
 use crate::usage::{self, mib};
 
-pub(crate) async fn measure(stage: &Stage, unrelated: usize) -> Result<Vec<(String, String)>> {
+pub(crate) async fn measure(stage: &Stage, unrelated: usize) -> Result<Rows> {
     let proxy = Proxy::start(&stage.plane)?;
     let (controller, seconds) = step("  A restart", restart(stage, &proxy)).await?;
     let after_restart = usage::resident_kib(controller.pid())?;

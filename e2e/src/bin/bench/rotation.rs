@@ -12,6 +12,7 @@ use kube::{Api, ResourceExt};
 use serde_json::json;
 use tokio::time::sleep;
 
+use crate::Rows;
 use crate::stage::{PATIENCE, Stage};
 use crate::usage::{self, mib, spread};
 
@@ -21,7 +22,7 @@ const LIMIT: u32 = 50;
 const WINDOW: Duration = Duration::from_secs(5);
 const PAUSE: Duration = Duration::from_secs(1);
 
-pub(crate) async fn measure(stage: &Stage) -> Result<Vec<(String, String)>> {
+pub(crate) async fn measure(stage: &Stage) -> Result<Rows> {
     let rate = format!("--ca-rotation-rate={LIMIT}");
     let controller = Controller::on(&stage.plane).args(["--ca-overlap=1s", &rate]).start().await?;
     // Its turn comes after the check of all the others.

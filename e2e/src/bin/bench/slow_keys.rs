@@ -7,13 +7,14 @@ use e2e::{Controller, objects};
 use kube::api::{ListParams, PostParams};
 use serde_json::json;
 
+use crate::Rows;
 use crate::stage::{PATIENCE, Stage, certificate};
 use crate::usage::spread;
 
 const ALONE: usize = 20;
 const PAUSE: Duration = Duration::from_millis(250);
 
-pub(crate) async fn measure(count: usize) -> Result<Vec<(String, String)>> {
+pub(crate) async fn measure(count: usize) -> Result<Rows> {
     let stage = Stage::new(0).await?;
     let _controller = Controller::on(&stage.plane).start().await?;
     // This one also waits for the election.

@@ -15,6 +15,8 @@ use kube::{Api, Client, Resource, ResourceExt};
 use serde_json::{from_value, json};
 use tokio::time::{Instant, sleep, sleep_until};
 
+use crate::Rows;
+use crate::growth::{self, Cost};
 use crate::usage::{cpu_seconds, mib, peak_kib, resident_kib};
 
 const POLICIES: usize = 100;
@@ -26,20 +28,19 @@ const SPREAD_PER_NODE: Duration = Duration::from_millis(4);
 const REST: Duration = Duration::from_secs(6);
 const PATIENCE: Duration = Duration::from_secs(300);
 
-type Rows = Vec<(String, String)>;
-
 pub(crate) async fn measure(count: usize) -> Result<Rows> {
     let (mut rows, mut costs) = (Vec::new(), Vec::new());
-    for size in [count.div_ceil(10), count] {
+    for size in [count.div_ceil(growth::FACTOR), count] {
         let title = format!("Preparing a control plane with {size} nodes and {POLICIES} RuntimePolicies");
         let stage = step(&title, Stage::new(size)).await?;
-        let (writes, figures) = step("  A new leader, and one change of a policy", stage.run()).await?;
+        let (writes, cost, figures) = step("  A new leader, and one change of a policy", stage.run()).await?;
         rows.extend(figures.into_iter().map(|(figure, result)| (format!("{size} nodes: {figure}"), result)));
         // The real daemon is a node too.
-        costs.push((writes, size as f64 + 1.0));
+        costs.push((writes, size as f64 + 1.0, cost));
     }
     let (writes, nodes) = (costs[1].0 / costs[0].0, costs[1].1 / costs[0].1);
     rows.push(("Growth of a change's writes".to_owned(), format!("{writes:.2}x, for {nodes:.2}x the nodes")));
+    rows.push(growth::row("reporting nodes", costs[0].2, costs[1].2));
     ensure!(writes <= nodes, "writes grow faster than the nodes: {rows:#?}");
     Ok(rows)
 }
@@ -93,8 +94,8 @@ impl Stage {
         Ok(Self { plane, client, namespace, policies, nodes })
     }
 
-    /// All the writes that one change costs, and the figures.
-    async fn run(&self) -> Result<(f64, Rows)> {
+    /// All the writes that one change costs, what the leader has spent in all, and the figures.
+    async fn run(&self) -> Result<(f64, Cost, Rows)> {
         // Its node has no pod of the DaemonSet, so its own report, that it cannot enforce, does not count.
         let daemon = Daemon::start(&self.plane, &self.namespace, "leader", &[]).await?;
         for policy in self.policies.iter().rev() {
@@ -136,7 +137,8 @@ impl Stage {
             ("one change: the leader's CPU", format!("{cpu:.1} s")),
             ("the leader's memory", format!("{resident} resident, {peak} at its peak")),
         ];
-        Ok((leases + statuses, rows.map(|(figure, result)| (figure.to_owned(), result)).into()))
+        let cost = Cost::of(daemon.pid(), self.nodes.len())?;
+        Ok((leases + statuses, cost, rows.map(|(figure, result)| (figure.to_owned(), result)).into()))
     }
 
     /// Waits until the status says that every node enforces the policy's current generation.

@@ -10,12 +10,12 @@ use e2e::step;
 
 use self::floor::Sample;
 use self::stage::{Shape, Stage};
-use crate::usage::{cpu_seconds, mib, peak_kib};
+use crate::Rows;
+use crate::growth::{self, Cost};
+use crate::usage::mib;
 
 /// Unrelated Events for each Ingress.
 const NOISE: usize = 50;
-
-type Rows = Vec<(String, String)>;
 
 struct Run {
     /// From the start of the process until every Deployment, or every Secret, exists.
@@ -23,12 +23,11 @@ struct Run {
     /// The same until the last write, which in direct mode is an event.
     settled: f64,
     floor: f64,
-    cpu_seconds: f64,
-    peak_kib: u64,
+    cost: Cost,
 }
 
-pub(crate) async fn measure(count: usize, repeats: usize) -> Result<Rows> {
-    let mut rows = Vec::new();
+pub(crate) async fn measure(count: usize, repeats: usize, with_growth: bool) -> Result<Rows> {
+    let (mut rows, mut costs) = (Vec::new(), Vec::new());
     for shape in step("Making the vault's certificates", async { Shape::all(count) }).await? {
         let title = format!("Preparing a control plane with {count} Ingresses ({})", shape.name);
         let (mut runs, mut afterwards) = (Vec::new(), Vec::new());
@@ -47,8 +46,25 @@ pub(crate) async fn measure(count: usize, repeats: usize) -> Result<Rows> {
             let stage = step(&title, Stage::new(&shape, count)).await?;
             runs.push(Run { floor: step("  The floor", floor::measure(&stage, &sample)).await?, ..run });
         }
-        let all = summary(runs, count)?.into_iter().chain(afterwards);
+        let (figures, cost) = summary(runs)?;
+        costs.push(cost);
+        let all = figures.into_iter().chain(afterwards);
         rows.extend(all.map(|(figure, result)| (format!("{count}, {}: {figure}", shape.name), result)));
+    }
+    if with_growth {
+        rows.extend(grow(growth::FACTOR * count, &costs).await?);
+    }
+    Ok(rows)
+}
+
+/// One burst of `count` in each shape, against the `usual` costs.
+async fn grow(count: usize, usual: &[Cost]) -> Result<Rows> {
+    let mut rows = Vec::new();
+    let shapes = step("Making the vault's certificates", async { Shape::all(count) }).await?;
+    for (shape, usual) in shapes.iter().zip(usual) {
+        let title = format!("Preparing a control plane with {count} Ingresses ({})", shape.name);
+        let run = step("  keyvault-ingress", burst(&step(&title, Stage::new(shape, count)).await?)).await?;
+        rows.push(growth::row(&format!("Ingresses ({})", shape.name), *usual, run.cost));
     }
     Ok(rows)
 }
@@ -62,15 +78,14 @@ async fn burst(stage: &Stage) -> Result<Run> {
         served: (served - operator.started()).as_secs_f64(),
         settled: (settled - operator.started()).as_secs_f64(),
         floor: f64::NAN,
-        cpu_seconds: cpu_seconds(operator.pid())?,
-        peak_kib: peak_kib(operator.pid())?,
+        cost: Cost::of(operator.pid(), stage.ingresses.len())?,
     };
     operator.terminate().await?;
     Ok(run)
 }
 
 /// The run with the median ratio, but the highest peak of any.
-fn summary(mut runs: Vec<Run>, count: usize) -> Result<Rows> {
+fn summary(mut runs: Vec<Run>) -> Result<(Rows, Cost)> {
     runs.sort_by(|a, b| (a.settled / a.floor).total_cmp(&(b.settled / b.floor)));
     let median = runs.get(runs.len() / 2).context("there was no run")?;
     let ratios: Vec<_> = runs.iter().map(|run| format!("{:.2}x", run.settled / run.floor)).collect();
@@ -79,8 +94,8 @@ fn summary(mut runs: Vec<Run>, count: usize) -> Result<Rows> {
         ("all Deployments or Secrets", format!("{:.1} s", median.served)),
         ("settled", format!("{:.1} s, {:.2}x the floor", median.settled, median.settled / median.floor)),
         ("every run", ratios.join(", ")),
-        ("CPU for each", format!("{:.2} ms", 1000.0 * median.cpu_seconds / count as f64)),
-        ("peak resident", mib(runs.iter().map(|run| run.peak_kib).max().unwrap_or_default())),
+        ("CPU for each", median.cost.cpu_for_each()),
+        ("peak resident", mib(runs.iter().map(|run| run.cost.peak_kib).max().unwrap_or_default())),
     ];
-    Ok(rows.map(|(figure, result)| (figure.to_owned(), result)).into())
+    Ok((rows.map(|(figure, result)| (figure.to_owned(), result)).into(), median.cost))
 }
