@@ -20,19 +20,22 @@ pub(crate) async fn measure(count: usize) -> Result<Rows> {
     // This one also waits for the election.
     stage.time_to_ready("first").await?;
     let (mut alone, mut beside) = (Vec::new(), Vec::new());
+    let api = objects::certificates(&stage.client, &stage.namespace);
+    let slow = ListParams::default().labels("key=rsa");
     for n in 0..ALONE {
+        // As below, this opens the connection, which would otherwise be timed too.
+        api.list(&slow).await?;
         alone.push(stage.time_to_ready(&format!("alone-{n}")).await?);
         tokio::time::sleep(PAUSE).await;
     }
 
-    let (api, start) = (objects::certificates(&stage.client, &stage.namespace), Instant::now());
+    let start = Instant::now();
     for n in 0..count {
         let mut slow = certificate(&stage.namespace, &format!("rsa-{n}"))?;
         slow.data["spec"]["privateKey"] = json!({ "algorithm": "RSA", "size": 4096 });
         slow.metadata.labels = Some([("key".to_owned(), "rsa".to_owned())].into());
         api.create(&PostParams::default(), &slow).await?;
     }
-    let slow = ListParams::default().labels("key=rsa");
     while api.list(&slow).await?.iter().any(|it| objects::condition(it, "Ready")["status"] != "True") {
         ensure!(start.elapsed() < PATIENCE, "not every RSA Certificate turned Ready");
         beside.push(stage.time_to_ready(&format!("beside-{}", beside.len())).await?);
