@@ -218,11 +218,6 @@ impl Azure {
         lock(&self.state).overrides.remove(&vault.to_ascii_lowercase());
     }
 
-    /// Sets the life of new tokens, by default an hour.
-    pub fn set_token_seconds(&self, seconds: u32) {
-        lock(&self.state).directory.token_seconds = Some(seconds);
-    }
-
     /// Makes the vaults refuse every token issued so far.
     pub fn revoke_tokens(&self) {
         lock(&self.state).directory.revoke();

@@ -28,7 +28,6 @@ impl Holder {
 
 #[derive(Default)]
 pub(super) struct Directory {
-    pub(super) token_seconds: Option<u32>,
     /// The subjects of each client id.
     subjects: HashMap<String, HashSet<String>>,
     tokens: HashMap<String, Holder>,
@@ -85,10 +84,10 @@ impl Directory {
         }
 
         let token = format!("stand-in-token-{}-{:x}", self.tokens.len(), now.as_nanosecond());
-        let seconds = self.token_seconds.unwrap_or(TOKEN_SECONDS);
-        let (client_id, expires) = (field("client_id").to_owned(), now.as_second() + i64::from(seconds));
+        let client_id = field("client_id").to_owned();
+        let expires = now.as_second() + i64::from(TOKEN_SECONDS);
         self.tokens.insert(token.clone(), Holder { client_id, suffix: suffix.to_owned(), expires });
-        Reply::new(200, json!({ "token_type": "Bearer", "expires_in": seconds, "access_token": token }))
+        Reply::new(200, json!({ "token_type": "Bearer", "expires_in": TOKEN_SECONDS, "access_token": token }))
     }
 }
 

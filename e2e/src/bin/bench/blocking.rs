@@ -38,6 +38,8 @@ impl Drop for Daemon {
 pub(crate) async fn measure(count: usize, with_growth: bool) -> Result<Rows> {
     let (mut rows, usual) = limit(count, POLICIES).await?;
     if with_growth {
+        let (_, large) = limit(growth::FACTOR * count, POLICIES).await?;
+        rows.push(growth::row("limited pods", usual, large));
         let (more, large) = limit(growth::FACTOR * count, growth::FACTOR * POLICIES).await?;
         rows.extend(more.into_iter().chain([growth::row("limited pods, and their policies", usual, large)]));
     }
@@ -46,7 +48,7 @@ pub(crate) async fn measure(count: usize, with_growth: bool) -> Result<Rows> {
 
 async fn limit(count: usize, policies: usize) -> Result<(Rows, Cost)> {
     // Of the Node, of its namespace and of its part of the cgroup tree.
-    let name = &format!("bench-runtime-{count}");
+    let name = &format!("bench-runtime-{count}-{policies}");
     let lab = PathBuf::from(env::var_os("TEST_LAB").context("this runs only in the lab")?);
     let (site, root) = (Site::from_env().await?, Path::new(CGROUPS).join(name));
     manifests::apply(&site.client, &runtime::crds().await?).await?;
