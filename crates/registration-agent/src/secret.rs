@@ -28,7 +28,7 @@ pub(crate) fn text<'a>(files: &'a Files, name: &str) -> Option<&'a str> {
     std::str::from_utf8(files.get(name)?).ok()
 }
 
-/// The key of a bootstrap request, stored before the request is made.
+/// The key of a request, stored before the request is made.
 pub(crate) struct Pending {
     pub(crate) agent: String,
     pub(crate) purpose: String,

@@ -126,9 +126,16 @@ impl SecretController<'_> {
             if let Some(pause) = self.hold_off(&purpose) {
                 return Ok(pause);
             }
-            let identity = Identity { cluster: self.option.cluster.clone(), agent };
-            let key = PrivateKey::generate(KeyKind::P256)?;
-            self.application = Some(Application::new(identity, purpose, key, self.option.expiration_seconds));
+            self.application = Some(match self.begin(purpose.clone()).await {
+                Ok(application) => application,
+                // The credential must not lapse for want of a second Secret, as under a quota.
+                Err(error) => {
+                    self.complain(format!("a restart would not resume this renewal: {error:#}"));
+                    let identity = Identity { cluster: self.option.cluster.clone(), agent };
+                    let key = PrivateKey::generate(KeyKind::P256)?;
+                    Application::new(identity, purpose, key, self.option.expiration_seconds)
+                }
+            });
         }
         let outcome = self.advance(&link.hub, &link.client().await?, true).await;
         outcome.map_err(|error| error.context("cannot renew the credential"))

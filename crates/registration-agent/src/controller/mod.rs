@@ -222,17 +222,17 @@ impl<'a> SecretController<'a> {
             (self.application, self.refusals) = kept;
         }
         self.chosen = None;
-        if self.has_pending {
-            match self.store.delete_pending().await {
-                Ok(()) => self.has_pending = false,
-                Err(error) => self.complain(format!("{error:#}")),
-            }
-        }
         let until_due = link.credential.renewal_time(received).duration_since(now);
         // The hub's time is only estimated, and a request that has been filed is not dropped for a new estimate.
         let is_renewing = self.application.as_ref().is_some_and(|it| it.purpose == renewal_of(&link));
         if until_due.is_positive() && !is_renewing {
             self.application = None;
+            if self.has_pending {
+                match self.store.delete_pending().await {
+                    Ok(()) => self.has_pending = false,
+                    Err(error) => self.complain(format!("{error:#}")),
+                }
+            }
             return Ok(until_due.unsigned_abs());
         }
         let pause = self.renew(&link, self.agent.clone().unwrap_or_default()).await?;

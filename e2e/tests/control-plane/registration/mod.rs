@@ -6,6 +6,7 @@ mod bootstrap;
 mod joining;
 mod policy;
 mod removal;
+mod renewal;
 mod requests;
 mod rotation;
 mod scene;

@@ -1,0 +1,131 @@
+//! Renewals that outlast the process that began them.
+
+use std::fs;
+
+use anyhow::{Context, Result, ensure};
+use e2e::registration::{Agent, Files};
+use e2e::{ControlPlane, eventually};
+use k8s_openapi::api::admissionregistration::v1::ValidatingAdmissionPolicyBinding;
+use k8s_openapi::api::certificates::v1::CertificateSigningRequest;
+use k8s_openapi::api::core::v1::Secret;
+use kube::api::{DeleteParams, Patch, PatchParams, PostParams};
+use kube::{Api, ResourceExt};
+use openssl::asn1::Asn1Time;
+use openssl::hash::MessageDigest;
+use openssl::pkey::PKey;
+use openssl::x509::X509;
+use serde_json::{Value, json};
+
+use super::scene::Scene;
+
+const PENDING: &str = "hub-kubeconfig-secret-pending";
+
+/// Joins, stops the agent, and leaves it a certificate that has an hour of its day left.
+async fn overdue(scene: &Scene) -> Result<Files> {
+    let program = scene.join().await?;
+    no_pending_key(scene).await?;
+    program.terminate().await?;
+    let signers = |ending: &str| {
+        let mut paths = fs::read_dir(scene.hub.plane.dir())?.flatten().map(|it| it.path());
+        anyhow::Ok(fs::read(paths.find(|it| it.to_string_lossy().ends_with(ending)).context("no CA")?)?)
+    };
+    let ca = X509::from_pem(&signers("signing.crt")?)?;
+    let old = X509::from_pem(scene.agent.files().await?["tls.crt"].as_bytes())?;
+    let in_hours = |hours: i64| Asn1Time::from_unix(jiff::Timestamp::now().as_second() + hours * 3600);
+    let mut aged = X509::builder()?;
+    aged.set_version(2)?;
+    aged.set_serial_number(old.serial_number())?;
+    aged.set_subject_name(old.subject_name())?;
+    aged.set_issuer_name(ca.subject_name())?;
+    aged.set_pubkey(&*old.public_key()?)?;
+    aged.set_not_before(&*in_hours(-23)?)?;
+    aged.set_not_after(&*in_hours(1)?)?;
+    aged.sign(&*PKey::private_key_from_pem(&signers("signing.key")?)?, MessageDigest::sha256())?;
+    let patch = json!({ "stringData": { "tls.crt": String::from_utf8(aged.build().to_pem()?)? } });
+    scene.agent.secrets.patch(Agent::SECRET, &PatchParams::default(), &Patch::Merge(patch)).await?;
+    scene.agent.files().await
+}
+
+async fn no_pending_key(scene: &Scene) -> Result<()> {
+    eventually("the pending Secret is gone", || async {
+        ensure!(scene.agent.secrets.get_opt(PENDING).await?.is_none(), "it is there");
+        Ok(())
+    })
+    .await
+}
+
+/// Denies the writes that `rule` names and `condition` picks, and waits until `probe` meets that.
+async fn bar<T>(
+    plane: &ControlPlane,
+    (name, rule, condition): (&str, Value, &str),
+    probe: impl AsyncFn() -> kube::Result<T>,
+) -> Result<()> {
+    let object = |kind: &str, spec: Value| {
+        let version = "admissionregistration.k8s.io/v1";
+        json!({ "apiVersion": version, "kind": kind, "metadata": { "name": name }, "spec": spec })
+    };
+    let validations = json!([{ "expression": format!("!({condition})") }]);
+    let policy = json!({ "matchConstraints": { "resourceRules": [rule] }, "validations": validations });
+    let binding = json!({ "policyName": name, "validationActions": ["Deny"] });
+    plane.apply(&object("ValidatingAdmissionPolicy", policy).to_string()).await?;
+    plane.apply(&object("ValidatingAdmissionPolicyBinding", binding).to_string()).await?;
+    eventually("the write is barred", || async {
+        let error = probe().await.err().context("it is not")?;
+        ensure!(error.to_string().contains(name), "{error}");
+        Ok(())
+    })
+    .await
+}
+
+fn rule(group: &str, operation: &str, resource: &str) -> Value {
+    json!({ "apiGroups": [group], "apiVersions": ["v1"], "operations": [operation], "resources": [resource] })
+}
+
+#[tokio::test]
+async fn restarts_during_a_renewal_leave_one_request_whose_answer_is_collected() -> Result<()> {
+    let scene = Scene::new("resuming").await?;
+    let old = overdue(&scene).await?;
+    let requests = Api::<CertificateSigningRequest>::all(scene.cluster.client.clone());
+    let first = scene.cluster.requests().await?[0].name_any();
+    let signing = rule("certificates.k8s.io", "UPDATE", "certificatesigningrequests/status");
+    let (dry_run, patch) = (PatchParams::default().dry_run(), Patch::Merge(json!({ "status": {} })));
+    let barred = ("slow-signing", signing, "object.metadata.name.startsWith('resuming-')");
+    bar(&scene.hub.plane, barred, async || requests.patch_status(&first, &dry_run, &patch).await).await?;
+
+    for _ in 0..3 {
+        let program = scene.agent.start().await?;
+        eventually("the renewal is asked for", || async {
+            ensure!(scene.cluster.requests().await?.len() > 1, "it is not");
+            Ok(())
+        })
+        .await?;
+        scene.cluster.heartbeats(1).await?;
+        program.kill()?;
+    }
+    let bindings = Api::<ValidatingAdmissionPolicyBinding>::all(scene.cluster.client.clone());
+    bindings.delete("slow-signing", &DeleteParams::default()).await?;
+
+    let _program = scene.agent.start().await?;
+    let new = scene.agent.changed("tls.crt", &old).await?;
+    assert!(new["tls.key"] != old["tls.key"], "the key was used again");
+    assert_eq!(scene.cluster.requests().await?.len(), 2);
+    no_pending_key(&scene).await
+}
+
+#[tokio::test]
+async fn a_renewal_goes_ahead_where_no_secret_can_be_created() -> Result<()> {
+    let scene = Scene::new("cramped").await?;
+    let old = overdue(&scene).await?;
+    let namespace = scene.agent.secrets.get(Agent::SECRET).await?.namespace().context("no namespace")?;
+    let condition = format!("request.namespace == '{namespace}'");
+    let pending: Secret = serde_json::from_value(json!({ "metadata": { "name": PENDING } }))?;
+    let dry_run = PostParams { dry_run: true, ..PostParams::default() };
+    let barred = ("no-more-secrets", rule("", "CREATE", "secrets"), condition.as_str());
+    bar(&scene.other.plane, barred, async || scene.agent.secrets.create(&dry_run, &pending).await).await?;
+
+    let program = scene.agent.start().await?;
+    let new = scene.agent.changed("tls.crt", &old).await?;
+    scene.agent.client_with(&new).await?.apiserver_version().await?;
+    assert!(program.logs().contains("no-more-secrets"), "{}", program.logs());
+    Ok(())
+}
