@@ -7,9 +7,9 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, Result};
 use k8s_openapi::api::core::v1::Secret;
 use kube::{Api, Client};
-use serde_json::Value;
+use serde_json::{Value, json};
 
-use crate::{ControlPlane, Program, binaries, client_from, eventually};
+use crate::{ControlPlane, Program, Proxy, binaries, client_from, eventually};
 
 const PROGRAM: &str = "registration-agent";
 
@@ -24,6 +24,7 @@ pub struct Agent<'a> {
     pub args: Vec<String>,
     plane: &'a ControlPlane,
     namespace: String,
+    kubeconfig: PathBuf,
     bootstrap: PathBuf,
     clock: Option<PathBuf>,
 }
@@ -49,6 +50,7 @@ impl<'a> Agent<'a> {
             args: vec![format!("--spoke-cluster-name={cluster}")],
             plane,
             namespace: namespace.to_owned(),
+            kubeconfig: plane.kubeconfig().to_owned(),
             bootstrap: plane.write_file("bootstrap.kubeconfig", bootstrap.to_string())?,
             clock: None,
         })
@@ -75,6 +77,21 @@ impl<'a> Agent<'a> {
         Ok(())
     }
 
+    /// Puts a proxy between the managed cluster and the processes that are started from now on.
+    pub async fn behind_proxy(&mut self) -> Result<Proxy> {
+        let (plane, namespace) = (self.plane, self.namespace.as_str());
+        // A proxy passes on no client certificate.
+        let account = format!("--serviceaccount={namespace}:proxied");
+        plane.kubectl(&["-n", namespace, "create", "serviceaccount", "proxied"]).await?;
+        plane
+            .kubectl(&["create", "clusterrolebinding", namespace, "--clusterrole=cluster-admin", &account])
+            .await?;
+        plane.await_right(namespace, "proxied", json!({ "verb": "get", "resource": "secrets" })).await?;
+        let proxy = Proxy::start(plane)?;
+        self.kubeconfig = plane.token_kubeconfig(proxy.url(), &plane.token(namespace, "proxied").await?)?;
+        Ok(proxy)
+    }
+
     /// Starts a process and waits until it is ready, which is when its heartbeats reach the hub.
     pub async fn start(&self) -> Result<Program> {
         let program = self.spawn().await?;
@@ -87,7 +104,7 @@ impl<'a> Agent<'a> {
         let executable = if self.clock.is_some() { "shifted-registration-agent" } else { PROGRAM };
         let command = || {
             let mut command = binaries::command(binaries::built(executable)?);
-            command.arg("--kubeconfig").arg(self.plane.kubeconfig()).arg("--namespace").arg(&self.namespace);
+            command.arg("--kubeconfig").arg(&self.kubeconfig).arg("--namespace").arg(&self.namespace);
             command.arg("--bootstrap-kubeconfig").arg(&self.bootstrap).arg("--disable-leader-election");
             command.args(&self.args).envs(self.clock.iter().map(|file| ("CLOCK_OFFSET_FILE", file)));
             Ok(command)

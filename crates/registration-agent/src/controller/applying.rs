@@ -3,19 +3,18 @@
 use std::time::Duration;
 
 use anyhow::{Result, bail};
-use api::ocm::{Identity, ManagedCluster, agent_name};
+use api::ocm::{Identity, ManagedCluster};
 use common::{Collection, Key};
 use jiff::SignedDuration;
 use kube::Client;
-use pki::{KeyKind, PrivateKey};
 use tokio::time::Instant;
 use tracing::info;
 
 use super::SecretController;
-use crate::application::{Application, Progress};
+use crate::application::Progress;
 use crate::kubeconfig::{Hub, to_yaml};
 use crate::link::{Link, code};
-use crate::secret::{AGENT_NAME_FILE, CLUSTER_NAME_FILE, Files, KUBECONFIG_FILE, Pending};
+use crate::secret::{AGENT_NAME_FILE, CLUSTER_NAME_FILE, Files, KUBECONFIG_FILE};
 
 const FIRST_RETRY: SignedDuration = SignedDuration::from_mins(1);
 const LONGEST_RETRY: SignedDuration = SignedDuration::from_hours(1);
@@ -87,55 +86,13 @@ impl SecretController<'_> {
         self.advance(&hub, &client, false).await
     }
 
-    /// Takes up the key that an earlier run left, or stores a new one.
-    async fn begin(&mut self, purpose: String) -> Result<Application> {
-        let earlier = self.store.pending().await?;
-        let agent = self
-            .agent
-            .clone()
-            .or_else(|| agent_name(&earlier.as_ref()?.agent).ok())
-            .map_or_else(random_name, Ok)?;
-        let usable =
-            earlier.filter(|it| it.purpose == purpose && it.agent == agent && self.refusals.is_none());
-        self.has_pending = true;
-        let key = match usable.and_then(|it| PrivateKey::from_pem(it.key_pem.as_bytes()).ok()) {
-            Some(key) => key,
-            None => {
-                let key = PrivateKey::generate(KeyKind::P256)?;
-                self.store
-                    .save_pending(Pending {
-                        agent: agent.clone(),
-                        purpose: purpose.clone(),
-                        key_pem: key.to_pem()?,
-                    })
-                    .await?;
-                key
-            }
-        };
-        Ok(Application::new(
-            Identity { cluster: self.option.cluster.clone(), agent },
-            purpose,
-            key,
-            self.option.expiration_seconds,
-        ))
-    }
-
     pub(super) async fn renew(&mut self, link: &Link, agent: String) -> Result<Duration> {
         let purpose = renewal_of(link);
         if self.application.as_ref().is_none_or(|it| it.purpose != purpose) {
             if let Some(pause) = self.hold_off(&purpose) {
                 return Ok(pause);
             }
-            self.application = Some(match self.begin(purpose.clone()).await {
-                Ok(application) => application,
-                // The credential must not lapse for want of a second Secret, as under a quota.
-                Err(error) => {
-                    self.complain(format!("a restart would not resume this renewal: {error:#}"));
-                    let identity = Identity { cluster: self.option.cluster.clone(), agent };
-                    let key = PrivateKey::generate(KeyKind::P256)?;
-                    Application::new(identity, purpose, key, self.option.expiration_seconds)
-                }
-            });
+            self.application = Some(self.begin_renewal(purpose, agent).await?);
         }
         let outcome = self.advance(&link.hub, &link.client().await?, true).await;
         outcome.map_err(|error| error.context("cannot renew the credential"))
@@ -166,6 +123,7 @@ impl SecretController<'_> {
             Progress::Waiting(_) if is_renewal && !is_overdue => return Ok(pause),
             Progress::Waiting(why) | Progress::Stalled(why) => why,
             Progress::Refused(why) => {
+                self.discard_key(identity.agent, purpose.clone()).await;
                 let count = self.refusals.as_ref().map_or(0, |(count, ..)| *count);
                 let retry = now + LONGEST_RETRY.min(FIRST_RETRY * (1 << count.min(8)));
                 (self.application, self.chosen, self.refusals) =
@@ -227,11 +185,4 @@ impl SecretController<'_> {
 /// The purpose of a request that renews this link's credential.
 pub(super) fn renewal_of(link: &Link) -> String {
     format!("renew {} {}", link.hub.fingerprint(), link.credential.not_after)
-}
-
-fn random_name() -> Result<String> {
-    const ALPHABET: &[u8] = b"abcdefghijklmnopqrstuvwxyz0123456789";
-    let mut bytes = [0; 5];
-    openssl::rand::rand_bytes(&mut bytes)?;
-    Ok(bytes.iter().map(|byte| char::from(ALPHABET[usize::from(*byte) % ALPHABET.len()])).collect())
 }

@@ -3,6 +3,7 @@
 mod applying;
 #[cfg(test)]
 mod released;
+mod resuming;
 mod standing;
 
 use std::path::PathBuf;
@@ -70,6 +71,8 @@ pub(crate) struct SecretController<'a> {
     refusals: Option<(u32, String, Timestamp)>,
     /// Whether the pending Secret may exist.
     has_pending: bool,
+    /// How often in a row the pending Secret has kept a renewal from beginning.
+    false_starts: u8,
 }
 
 impl<'a> SecretController<'a> {
@@ -98,6 +101,7 @@ impl<'a> SecretController<'a> {
             doubted: None,
             complaint: String::new(),
             has_pending: true,
+            false_starts: 0,
         }
     }
 
@@ -224,16 +228,14 @@ impl<'a> SecretController<'a> {
         self.chosen = None;
         let until_due = link.credential.renewal_time(received).duration_since(now);
         // The hub's time is only estimated, and a request that has been filed is not dropped for a new estimate.
-        let is_renewing = self.application.as_ref().is_some_and(|it| it.purpose == renewal_of(&link));
+        let renewal = renewal_of(&link);
+        let is_renewing = self.application.as_ref().is_some_and(|it| it.purpose == renewal);
         if until_due.is_positive() && !is_renewing {
             self.application = None;
-            if self.has_pending {
-                match self.store.delete_pending().await {
-                    Ok(()) => self.has_pending = false,
-                    Err(error) => self.complain(format!("{error:#}")),
-                }
+            let inherited = self.inherits(&renewal).await;
+            if !inherited.inspect_err(|error| self.complain(format!("{error:#}"))).unwrap_or(false) {
+                return Ok(until_due.unsigned_abs());
             }
-            return Ok(until_due.unsigned_abs());
         }
         let pause = self.renew(&link, self.agent.clone().unwrap_or_default()).await?;
         Ok(pause.min(link.credential.not_after.duration_since(self.now()).unsigned_abs()))

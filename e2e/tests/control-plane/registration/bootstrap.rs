@@ -2,7 +2,7 @@
 
 use anyhow::{Context, Result, ensure};
 use e2e::authority::Credential;
-use e2e::registration::{AVAILABLE, Agent};
+use e2e::registration::{AVAILABLE, Agent, Files};
 use e2e::{Tunnel, eventually};
 use k8s_openapi::api::certificates::v1::CertificateSigningRequest;
 use kube::api::{Patch, PatchParams};
@@ -131,6 +131,27 @@ async fn a_denied_request_is_followed_by_one_with_a_new_key_a_minute_later() -> 
 
     scene.agent.shift_clock(61)?;
     assert_ne!(scene.cluster.pending_request().await?, first);
+    Ok(())
+}
+
+#[tokio::test]
+async fn a_restart_after_a_denial_keeps_the_agents_name_and_drops_its_key() -> Result<()> {
+    let scene = Scene::new("spurned").await?;
+    scene.agent.set_bootstrap(&scene.hub.unlisted)?;
+    let program = scene.agent.spawn().await?;
+    let first = scene.cluster.pending_request().await?;
+    let pending = scene.agent.secrets.get(&format!("{}-pending", Agent::SECRET)).await?.data.unwrap();
+    scene.hub.plane.kubectl(&["certificate", "deny", &first]).await?;
+    program.wait_until_unready("asking again at").await?;
+    program.kill()?;
+    scene.hub.plane.kubectl(&["delete", "csr", &first]).await?;
+
+    let _program = scene.agent.spawn().await?;
+    let second = scene.cluster.pending_request().await?;
+    assert_ne!(second, first);
+    scene.cluster.approve(&second).await?;
+    let files = scene.agent.changed("tls.crt", &Files::new()).await?;
+    assert_eq!(files["agent-name"].as_bytes(), pending["agent-name"].0);
     Ok(())
 }
 

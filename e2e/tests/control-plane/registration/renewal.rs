@@ -4,7 +4,7 @@ use std::fs;
 
 use anyhow::{Context, Result, ensure};
 use e2e::registration::{Agent, Files};
-use e2e::{ControlPlane, eventually};
+use e2e::{ControlPlane, Fault, Rule, eventually};
 use k8s_openapi::api::admissionregistration::v1::ValidatingAdmissionPolicyBinding;
 use k8s_openapi::api::certificates::v1::CertificateSigningRequest;
 use k8s_openapi::api::core::v1::Secret;
@@ -81,35 +81,78 @@ fn rule(group: &str, operation: &str, resource: &str) -> Value {
     json!({ "apiGroups": [group], "apiVersions": ["v1"], "operations": [operation], "resources": [resource] })
 }
 
+/// Keeps the hub from signing this cluster's requests.
+async fn stall_signing(scene: &Scene) -> Result<()> {
+    let requests = Api::<CertificateSigningRequest>::all(scene.cluster.client.clone());
+    let (name, first) = (&scene.cluster.name, scene.cluster.requests().await?[0].name_any());
+    let signing = rule("certificates.k8s.io", "UPDATE", "certificatesigningrequests/status");
+    let (dry_run, patch) = (PatchParams::default().dry_run(), Patch::Merge(json!({ "status": {} })));
+    let (policy, condition) =
+        (format!("stall-{name}"), format!("object.metadata.name.startsWith('{name}-')"));
+    let probe = async || requests.patch_status(&first, &dry_run, &patch).await;
+    bar(&scene.hub.plane, (&policy, signing, &condition), probe).await
+}
+
+async fn resume_signing(scene: &Scene) -> Result<()> {
+    let bindings = Api::<ValidatingAdmissionPolicyBinding>::all(scene.cluster.client.clone());
+    bindings.delete(&format!("stall-{}", scene.cluster.name), &DeleteParams::default()).await?;
+    Ok(())
+}
+
+/// Starts the agent, and kills it once it has asked for a renewal and sent a heartbeat.
+async fn interrupt_renewal(scene: &Scene) -> Result<()> {
+    let program = scene.agent.start().await?;
+    eventually("the renewal is asked for", || async {
+        ensure!(scene.cluster.requests().await?.len() > 1, "it is not");
+        Ok(())
+    })
+    .await?;
+    scene.cluster.heartbeats(1).await?;
+    program.kill().map(drop)
+}
+
+/// Checks that a new process finishes the renewal with no further request.
+async fn finish_renewal(scene: &Scene, old: &Files) -> Result<()> {
+    resume_signing(scene).await?;
+    let _program = scene.agent.start().await?;
+    let new = scene.agent.changed("tls.crt", old).await?;
+    assert!(new["tls.key"] != old["tls.key"], "the key was used again");
+    assert_eq!(scene.cluster.requests().await?.len(), 2);
+    no_pending_key(scene).await
+}
+
 #[tokio::test]
 async fn restarts_during_a_renewal_leave_one_request_whose_answer_is_collected() -> Result<()> {
     let scene = Scene::new("resuming").await?;
     let old = overdue(&scene).await?;
-    let requests = Api::<CertificateSigningRequest>::all(scene.cluster.client.clone());
-    let first = scene.cluster.requests().await?[0].name_any();
-    let signing = rule("certificates.k8s.io", "UPDATE", "certificatesigningrequests/status");
-    let (dry_run, patch) = (PatchParams::default().dry_run(), Patch::Merge(json!({ "status": {} })));
-    let barred = ("slow-signing", signing, "object.metadata.name.startsWith('resuming-')");
-    bar(&scene.hub.plane, barred, async || requests.patch_status(&first, &dry_run, &patch).await).await?;
-
+    stall_signing(&scene).await?;
     for _ in 0..3 {
-        let program = scene.agent.start().await?;
-        eventually("the renewal is asked for", || async {
-            ensure!(scene.cluster.requests().await?.len() > 1, "it is not");
-            Ok(())
-        })
-        .await?;
-        scene.cluster.heartbeats(1).await?;
-        program.kill()?;
+        interrupt_renewal(&scene).await?;
     }
-    let bindings = Api::<ValidatingAdmissionPolicyBinding>::all(scene.cluster.client.clone());
-    bindings.delete("slow-signing", &DeleteParams::default()).await?;
+    finish_renewal(&scene, &old).await
+}
 
-    let _program = scene.agent.start().await?;
-    let new = scene.agent.changed("tls.crt", &old).await?;
-    assert!(new["tls.key"] != old["tls.key"], "the key was used again");
-    assert_eq!(scene.cluster.requests().await?.len(), 2);
-    no_pending_key(&scene).await
+#[tokio::test]
+async fn a_renewal_is_resumed_although_the_agents_own_clock_says_that_it_is_not_due() -> Result<()> {
+    let mut scene = Scene::new("dawdling").await?;
+    let old = overdue(&scene).await?;
+    stall_signing(&scene).await?;
+    scene.agent.shift_clock(-12 * 3600)?;
+    interrupt_renewal(&scene).await?;
+    finish_renewal(&scene, &old).await
+}
+
+#[tokio::test]
+async fn a_renewal_is_resumed_although_the_first_reads_of_its_key_fail() -> Result<()> {
+    let mut scene = Scene::new("stumbling").await?;
+    let old = overdue(&scene).await?;
+    stall_signing(&scene).await?;
+    interrupt_renewal(&scene).await?;
+    let proxy = scene.agent.behind_proxy().await?;
+    let failing = proxy.add(Rule::new("GET", PENDING, Fault::Fail(500)).times(3));
+    finish_renewal(&scene, &old).await?;
+    assert_eq!(failing.hits(), 3);
+    Ok(())
 }
 
 #[tokio::test]
