@@ -10,7 +10,8 @@ spec:
   selector:
     {{- include "kubetrust.selectorLabels" . | nindent 4 }}
   ports:
-    - {name: webhook, port: 443, targetPort: {{ include "cert-controller.webhookPortNumber" . }}, protocol: TCP}
+    {{- /* By name, so that a rollout which turns the webhook on, or moves it, sends no call to a closed port. */}}
+    - {name: webhook, port: 443, targetPort: webhook, protocol: TCP}
 ---
 apiVersion: admissionregistration.k8s.io/v1
 kind: MutatingWebhookConfiguration

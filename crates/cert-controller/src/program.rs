@@ -19,6 +19,7 @@ use crate::ca::Lineup;
 use crate::ca::config::{LoadError, Source};
 use crate::cluster::{Cluster, Context};
 use crate::flags::Flags;
+use crate::injection::Callers;
 use crate::issuer::default::{DefaultIssuer, Mode};
 use crate::metrics::Metrics;
 use crate::rotation::{self, Keeper};
@@ -28,7 +29,8 @@ use crate::{PROGRAM, certificate, ingress, injection, issuer, restart, rights};
 
 /// With the release of the Lease, these stay within a pod's default 30 seconds of grace.
 const WORK_DRAIN: Duration = Duration::from_secs(15);
-const EVENT_DRAIN: Duration = Duration::from_secs(5);
+/// For events and for the webhook's callers, side by side.
+const LAST_DRAIN: Duration = Duration::from_secs(5);
 
 pub(crate) async fn run(flags: &Flags, clock: Clock) -> Result<()> {
     flags.check()?;
@@ -48,12 +50,14 @@ pub(crate) async fn run(flags: &Flags, clock: Clock) -> Result<()> {
         flags.enable_leader_election.then(|| Election::new(&process, &flags.leader_election_id));
 
     let program = Program { flags, process, source, default_issuer, events, metrics, queue_metrics, leader };
-    let outcome = program.serve(loaded.flatten(), election.as_mut()).await;
+    let callers = Callers::default();
+    let outcome = program.serve(loaded.flatten(), election.as_mut(), callers.clone()).await;
     if let Some(election) = election {
         election.release().await;
     }
     drop(program);
-    if timeout(EVENT_DRAIN, sending).await.is_err() {
+    let (sent, _) = tokio::join!(timeout(LAST_DRAIN, sending), timeout(LAST_DRAIN, callers.gone()));
+    if sent.is_err() {
         warn!("some events were not sent; they are in the log only");
     }
     outcome
@@ -81,7 +85,12 @@ struct Program<'a> {
 }
 
 impl Program<'_> {
-    async fn serve(&self, loaded: Option<Lineup>, election: Option<&mut Election>) -> Result<()> {
+    async fn serve(
+        &self,
+        loaded: Option<Lineup>,
+        election: Option<&mut Election>,
+        callers: Callers,
+    ) -> Result<()> {
         let prepared = self.process.shutdown.run_until_cancelled(self.prepare(loaded)).await;
         let Some(keeper) = prepared.transpose()? else { return Ok(()) };
         // A refused manifest keeps every new replica unready, which stalls a rollout, but stops no renewal.
@@ -94,7 +103,7 @@ impl Program<'_> {
         };
         tokio::select! {
             biased;
-            error = injection::serve(&self.process, self.flags, keeper.authorities()) => Err(error),
+            error = injection::serve(&self.process, self.flags, keeper.authorities(), callers) => Err(error),
             outcome = self.stand(&keeper, election) => outcome,
             () = keeper.follow(self.source.as_ref(), self.flags.enable_operator) => Ok(()),
             never = vet => never,

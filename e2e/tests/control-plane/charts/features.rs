@@ -77,10 +77,8 @@ async fn the_webhooks_service_leads_to_the_port_that_it_listens_on() -> Result<(
     let objects = objects_for(json!({ "webhook": { "enabled": true, "port": 10250 } })).await?;
     let container = &pod(&objects)["containers"][0];
     let service = objects.iter().find(|it| it["metadata"]["name"] == "kubeca-webhook").unwrap();
-    assert_eq!(
-        [&container["ports"][2]["containerPort"], &service["spec"]["ports"][0]["targetPort"]],
-        [10250; 2]
-    );
+    assert_eq!(container["ports"][2]["containerPort"], 10250);
+    assert_eq!([&container["ports"][2]["name"], &service["spec"]["ports"][0]["targetPort"]], ["webhook"; 2]);
     assert!(args(&objects).contains(&"--enable-webhook") && args(&objects).contains(&"--webhook-port=10250"));
     assert!(container["lifecycle"]["preStop"].is_object());
     assert!(first(&objects, "ClusterRole").to_string().contains("mutatingwebhookconfigurations"));

@@ -20,6 +20,8 @@ use tokio::task::{AbortHandle, JoinSet};
 use tokio::time::{Instant, sleep, timeout, timeout_at};
 use tracing::{debug, warn};
 
+use super::Callers;
+
 /// An API server keeps 25 open. Each can hold about 100 kB.
 const MAX_CONNECTIONS: usize = 256;
 /// A connection is never closed to make room before it has had this long to get its answer.
@@ -45,6 +47,7 @@ pub(super) async fn accept(
     socket: TcpListener,
     acceptors: watch::Receiver<SslAcceptor>,
     routes: Router,
+    callers: Callers,
 ) -> Infallible {
     let (mut tasks, mut open) = (JoinSet::new(), Vec::<Connection>::new());
     loop {
@@ -65,7 +68,9 @@ pub(super) async fn accept(
             open.remove(crowding).task.abort();
         }
         let (acceptor, routes) = (acceptors.borrow().clone(), routes.clone().layer(Extension(peer.ip())));
+        let caller = callers.enter();
         let task = tasks.spawn(async move {
+            let _caller = caller;
             if let Err(error) = converse(stream, acceptor, routes).await {
                 debug!(%peer, "a connection to the webhook failed: {error:#}");
             }

@@ -7,6 +7,7 @@
 mod body;
 mod identity;
 mod listener;
+mod parting;
 mod patch;
 mod review;
 #[cfg(test)]
@@ -21,20 +22,32 @@ use tokio::sync::watch;
 use tracing::info;
 
 use self::identity::Renewer;
+pub(crate) use self::parting::Callers;
 use crate::ca::Authorities;
 use crate::flags::Flags;
 
 /// Serves if the flags say so, and returns only with an error that ends the program. From its first poll, the
-/// program is unready until the webhook can answer.
-pub(crate) async fn serve(process: &Process, flags: &Flags, authorities: Authorities) -> anyhow::Error {
+/// program is unready until the webhook can answer. Once it listens, it does so until the process ends, even if
+/// this is dropped.
+pub(crate) async fn serve(
+    process: &Process,
+    flags: &Flags,
+    authorities: Authorities,
+    callers: Callers,
+) -> anyhow::Error {
     if !flags.injection.enable_webhook {
         return pending().await;
     }
-    let Err(error) = try_to_serve(process, flags, authorities).await;
+    let Err(error) = try_to_serve(process, flags, authorities, callers).await;
     error
 }
 
-async fn try_to_serve(process: &Process, flags: &Flags, mut authorities: Authorities) -> Result<Infallible> {
+async fn try_to_serve(
+    process: &Process,
+    flags: &Flags,
+    mut authorities: Authorities,
+    callers: Callers,
+) -> Result<Infallible> {
     let starting = process.unready("the webhook is not listening yet".to_owned());
     let renewer = Renewer::new(process, flags)?;
     let (host, port) = (flags.injection.webhook_host, flags.injection.webhook_port);
@@ -44,8 +57,9 @@ async fn try_to_serve(process: &Process, flags: &Flags, mut authorities: Authori
     let (acceptor, acceptors) = watch::channel(first.acceptor.clone());
     info!("the webhook listens on {}", socket.local_addr()?);
     drop(starting);
+    let routes = parting::closing_after(process.shutdown.clone(), review::routes());
     tokio::select! {
-        never = listener::accept(socket, acceptors, review::routes()) => Ok(never),
+        ended = tokio::spawn(listener::accept(socket, acceptors, routes, callers)) => ended.context("the webhook has stopped"),
         never = renewer.keep(first, authorities, acceptor) => Ok(never),
     }
 }

@@ -106,6 +106,44 @@ async fn every_replica_answers_any_request_and_renews_its_certificate_after_a_sl
     Ok(())
 }
 
+/// Sends a request that leaves the connection open, and returns the head of the reply in lower case.
+fn keep_asking(stream: &mut SslStream<TcpStream>) -> Result<String> {
+    write!(stream, "POST /mutate-pod HTTP/1.1\r\nHost: {HOST}\r\nContent-Length: 0\r\n\r\n")?;
+    let (mut head, mut byte) = (String::new(), [0]);
+    while !head.ends_with("\r\n\r\n") {
+        stream.read_exact(&mut byte)?;
+        head.push(char::from(byte[0].to_ascii_lowercase()));
+    }
+    ensure!(head.starts_with("http/1.1 200"), "{head}");
+    let length = head.lines().find_map(|line| line.strip_prefix("content-length: ")).context("no length")?;
+    stream.read_exact(&mut vec![0; length.parse()?])?;
+    Ok(head)
+}
+
+#[tokio::test]
+async fn a_stopping_replica_answers_a_kept_connection_until_it_has_told_the_caller_to_close_it() -> Result<()>
+{
+    let stage = Stage::new().await?;
+    let controller = stage.launch().await?.args(WEBHOOK).start().await?;
+    let open = || connect(port(&controller)?, b"", SslVersion::TLS1_3);
+    let (mut busy, mut idle) = (open()?, open()?);
+    for stream in [&mut busy, &mut idle] {
+        assert!(!keep_asking(stream)?.contains("connection: close"));
+    }
+
+    controller.signal("TERM")?;
+    eventually("it is stopping", || async {
+        ensure!(controller.logs().contains("shutting down"), "it is not");
+        Ok(())
+    })
+    .await?;
+    // By now a replica with nothing to finish would have gone.
+    tokio::time::sleep(Duration::from_millis(500)).await;
+    assert!(keep_asking(&mut busy)?.contains("connection: close"));
+    assert!(controller.wait_for_exit().await?.success(), "the idle connection must not keep it");
+    Ok(())
+}
+
 #[tokio::test]
 async fn a_pruned_or_wrong_ca_bundle_is_repaired_after_a_minute() -> Result<()> {
     let stage = Stage::new().await?;
