@@ -72,11 +72,14 @@ impl Store {
         Ok(())
     }
 
+    /// Its key is left out if that is the credential's own, since its request has then been answered.
     pub(crate) async fn pending(&self) -> Result<Option<Pending>, ApiError> {
+        let current = self.cache.get(&self.key).unwrap_or_default();
         Ok(Object::read(&self.client, &self.pending_key).await?.map(|secret| {
             let [agent, purpose, key_pem] = [AGENT_NAME_FILE, PURPOSE_FILE, KEY_FILE]
                 .map(|name| String::from_utf8_lossy(&file(&secret, name).unwrap_or_default()).into_owned());
-            Pending { agent, purpose, key_pem }
+            let is_spent = text(&current, KEY_FILE) == Some(&key_pem);
+            Pending { agent, purpose, key_pem: if is_spent { String::new() } else { key_pem } }
         }))
     }
 

@@ -1,8 +1,11 @@
 //! Keeps a request's key in the pending Secret, so that the next leader goes on with that request.
 
-use anyhow::Result;
+use std::time::Duration;
+
+use anyhow::{Context, Result};
 use api::ocm::{Identity, agent_name};
 use pki::{KeyKind, PrivateKey};
+use tokio::time::timeout;
 use tracing::warn;
 
 use super::SecretController;
@@ -11,6 +14,8 @@ use crate::secret::Pending;
 
 /// How often a renewal tries the pending Secret before it goes ahead without.
 const TRIES: u8 = 4;
+/// For each try. The shortest token is renewed two minutes before its end.
+const PATIENCE: Duration = Duration::from_secs(5);
 
 impl SecretController<'_> {
     /// Takes up the key that an earlier run left, or stores a new one.
@@ -48,7 +53,8 @@ impl SecretController<'_> {
 
     /// The same, but the credential must not lapse for want of a second Secret, as under a quota.
     pub(super) async fn begin_renewal(&mut self, purpose: String, agent: String) -> Result<Application> {
-        let outcome = self.begin(purpose.clone()).await;
+        let outcome = timeout(PATIENCE, self.begin(purpose.clone())).await;
+        let outcome = outcome.context("no answer about the pending Secret").flatten();
         self.false_starts = if outcome.is_ok() { 0 } else { (self.false_starts + 1) % TRIES };
         match outcome {
             Err(error) if self.false_starts == 0 => {
@@ -75,7 +81,6 @@ impl SecretController<'_> {
         if !self.has_pending {
             return Ok(false);
         }
-        // A new credential can end when the old one did, so the key that got it must not be taken up again.
         if self.received.is_none()
             && self.store.pending().await?.is_some_and(|it| it.purpose == renewal && !it.key_pem.is_empty())
         {

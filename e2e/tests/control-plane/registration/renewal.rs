@@ -1,6 +1,7 @@
 //! Renewals that outlast the process that began them.
 
 use std::fs;
+use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
 use e2e::registration::{Agent, Files};
@@ -152,6 +153,35 @@ async fn a_renewal_is_resumed_although_the_first_reads_of_its_key_fail() -> Resu
     let failing = proxy.add(Rule::new("GET", PENDING, Fault::Fail(500)).times(3));
     finish_renewal(&scene, &old).await?;
     assert_eq!(failing.hits(), 3);
+    Ok(())
+}
+
+#[tokio::test]
+async fn a_pending_key_that_is_already_in_use_is_not_asked_with_again() -> Result<()> {
+    let scene = Scene::new("reusing").await?;
+    let old = overdue(&scene).await?;
+    stall_signing(&scene).await?;
+    interrupt_renewal(&scene).await?;
+    let patch = Patch::Merge(json!({ "stringData": { "tls.key": old["tls.key"] } }));
+    scene.agent.secrets.patch(PENDING, &PatchParams::default(), &patch).await?;
+    resume_signing(&scene).await?;
+
+    let _program = scene.agent.start().await?;
+    let new = scene.agent.changed("tls.crt", &old).await?;
+    assert!(new["tls.key"] != old["tls.key"], "the key was used again");
+    Ok(())
+}
+
+#[tokio::test]
+async fn a_renewal_goes_ahead_where_the_pending_secret_never_answers() -> Result<()> {
+    let mut scene = Scene::new("unheard").await?;
+    let old = overdue(&scene).await?;
+    let proxy = scene.agent.behind_proxy().await?;
+    let _silence = proxy.add(Rule::new("*", PENDING, Fault::Delay(Duration::from_secs(600))));
+
+    let program = scene.agent.start().await?;
+    scene.agent.changed("tls.crt", &old).await?;
+    assert!(program.logs().contains("no answer about the pending Secret"), "{}", program.logs());
     Ok(())
 }
 
