@@ -52,6 +52,8 @@ pub(crate) async fn run(flags: &Flags, clock: Clock) -> Result<()> {
     let program = Program { flags, process, source, default_issuer, events, metrics, queue_metrics, leader };
     let callers = Callers::default();
     let outcome = program.serve(loaded.flatten(), election.as_mut(), callers.clone()).await;
+    // After an error too, the webhook's callers are told to leave.
+    program.process.shutdown.cancel();
     if let Some(election) = election {
         election.release().await;
     }
