@@ -139,6 +139,16 @@ impl ControlPlane {
         Ok(reply["status"]["token"].as_str().context("the reply holds no token")?.to_owned())
     }
 
+    /// The token of a new account in `namespace` that has every right. A proxy passes on no client certificate.
+    pub async fn administrator_token(&self, namespace: &str) -> Result<String> {
+        let account = format!("--serviceaccount={namespace}:administrator");
+        self.kubectl(&["-n", namespace, "create", "serviceaccount", "administrator"]).await?;
+        self.kubectl(&["create", "clusterrolebinding", namespace, "--clusterrole=cluster-admin", &account])
+            .await?;
+        self.await_right(namespace, "administrator", json!({ "verb": "get", "resource": "secrets" })).await?;
+        self.token(namespace, "administrator").await
+    }
+
     /// Waits until a ServiceAccount has a right. The authorizer learns of bindings through a watch.
     pub async fn await_right(&self, namespace: &str, account: &str, right: Value) -> Result<()> {
         let (client, user) = (self.client()?, format!("system:serviceaccount:{namespace}:{account}"));

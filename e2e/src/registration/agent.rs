@@ -7,7 +7,7 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, Result};
 use k8s_openapi::api::core::v1::Secret;
 use kube::{Api, Client};
-use serde_json::{Value, json};
+use serde_json::Value;
 
 use crate::{ControlPlane, Program, Proxy, binaries, client_from, eventually};
 
@@ -79,16 +79,9 @@ impl<'a> Agent<'a> {
 
     /// Puts a proxy between the managed cluster and the processes that are started from now on.
     pub async fn behind_proxy(&mut self) -> Result<Proxy> {
-        let (plane, namespace) = (self.plane, self.namespace.as_str());
-        // A proxy passes on no client certificate.
-        let account = format!("--serviceaccount={namespace}:proxied");
-        plane.kubectl(&["-n", namespace, "create", "serviceaccount", "proxied"]).await?;
-        plane
-            .kubectl(&["create", "clusterrolebinding", namespace, "--clusterrole=cluster-admin", &account])
-            .await?;
-        plane.await_right(namespace, "proxied", json!({ "verb": "get", "resource": "secrets" })).await?;
-        let proxy = Proxy::start(plane)?;
-        self.kubeconfig = plane.token_kubeconfig(proxy.url(), &plane.token(namespace, "proxied").await?)?;
+        let token = self.plane.administrator_token(&self.namespace).await?;
+        let proxy = Proxy::start(self.plane)?;
+        self.kubeconfig = self.plane.token_kubeconfig(proxy.url(), &token)?;
         Ok(proxy)
     }
 

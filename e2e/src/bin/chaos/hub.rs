@@ -3,7 +3,7 @@
 use anyhow::Result;
 use e2e::authority::Credential;
 use e2e::registration::{CLUSTER_LABEL, Cluster};
-use e2e::{ControlPlane, client_from, within};
+use e2e::{client_from, within};
 use k8s_openapi::ByteString;
 use k8s_openapi::api::certificates::v1::CertificateSigningRequest;
 use kube::api::{ApiResource, PostParams};
@@ -23,15 +23,6 @@ const STRANGER: &str = "stranger";
 const PREFIX: &str = "system:open-cluster-management";
 /// Why each request must stay pending.
 pub(crate) const OFFENCES: [&str; 3] = ["unlisted-user", "extra-group", "second-agent"];
-
-/// A token with every right, for the pair. A proxy passes on no client certificate.
-pub(crate) async fn administrator(plane: &ControlPlane) -> Result<String> {
-    let account = format!("--serviceaccount={AGENT_NAMESPACE}:pair");
-    plane.kubectl(&["-n", AGENT_NAMESPACE, "create", "serviceaccount", "pair"]).await?;
-    plane.kubectl(&["create", "clusterrolebinding", "pair", "--clusterrole=cluster-admin", &account]).await?;
-    plane.await_right(AGENT_NAMESPACE, "pair", json!({ "verb": "get", "resource": "secrets" })).await?;
-    plane.token(AGENT_NAMESPACE, "pair").await
-}
 
 pub(crate) async fn claim(stage: &Stage<'_>, value: u64) -> Result<()> {
     let (version, spec) =

@@ -100,7 +100,7 @@ impl<'a> Stage<'a> {
             .add(plane, deployment(name, Controller::NAMESPACE, token, "shifted-cert-controller", args))
             .await?;
 
-        let (name, token) = ("registration-approver", hub::administrator(plane).await?);
+        let (name, token) = ("registration-approver", plane.administrator_token(hub::AGENT_NAMESPACE).await?);
         let listed = format!("system:serviceaccount:{}:registration-bootstrap", Hub::NAMESPACE);
         let args = vec![format!("--auto-approved-csr-users={listed}")];
         fleet.add(plane, deployment(name, Hub::NAMESPACE, token.clone(), name, args)).await?;
