@@ -81,6 +81,7 @@ impl SecretController<'_> {
         if !self.has_pending {
             return Ok(false);
         }
+        // Once this leader has stored a credential, what is pending is its own finished request.
         if self.received.is_none()
             && self.store.pending().await?.is_some_and(|it| it.purpose == renewal && !it.key_pem.is_empty())
         {
