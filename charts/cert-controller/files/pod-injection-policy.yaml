@@ -1,5 +1,5 @@
 # Keeps a Pod's Certificate to what the Pod's creator asked for. docs/pod-injection.md explains why.
-# The chart fills in the first variable.
+# The chart fills in the first variable, which must stay a JSON literal.
 apiVersion: admissionregistration.k8s.io/v1
 kind: ValidatingAdmissionPolicy
 metadata:

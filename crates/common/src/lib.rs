@@ -3,6 +3,7 @@
 //! A program starts a [`process::Process`], checks its [`preflight`] needs and wins a [`lease`]. It then
 //! follows objects into [`Cache`]s, whose changes wake keys on a [`workqueue`].
 
+pub mod admission_policy;
 mod cache;
 mod clock;
 mod collection;

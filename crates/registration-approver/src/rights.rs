@@ -1,12 +1,10 @@
 //! What the approver checks before it starts: its rights, and the admission policy.
 
-use anyhow::{Result, ensure};
+use anyhow::{Result, anyhow};
 use api::ocm::ManagedCluster;
+use common::admission_policy::RequiredPolicy;
+use common::lease;
 use common::preflight::Right;
-use common::{Collection, Key, lease};
-use k8s_openapi::api::admissionregistration::v1::{
-    ValidatingAdmissionPolicy, ValidatingAdmissionPolicyBinding,
-};
 use k8s_openapi::api::authorization::v1::SubjectAccessReview;
 use k8s_openapi::api::certificates::v1::CertificateSigningRequest;
 use k8s_openapi::api::coordination::v1::Lease;
@@ -19,7 +17,7 @@ use crate::flags::{Driver, Flags};
 
 /// The API group of rights that stand for no real resource.
 pub(crate) const REGISTER_GROUP: &str = "register.open-cluster-management.io";
-const POLICY: &str = "kubetrust-managed-clusters";
+const POLICY: &str = include_str!("../../../charts/registration-approver/files/policy.yaml");
 
 /// Those that it uses. The API server also wants it to have every right that it grants.
 pub(crate) fn needed(flags: &Flags, namespace: &str) -> Vec<Right> {
@@ -57,15 +55,11 @@ pub(crate) fn needed(flags: &Flags, namespace: &str) -> Vec<Right> {
 
 /// Without the policy, whoever may create a ManagedCluster could create an accepted one.
 pub(crate) async fn check_policy(client: &Client) -> Result<()> {
-    for kind in [
-        Collection::of::<ValidatingAdmissionPolicy>(client),
-        Collection::of::<ValidatingAdmissionPolicyBinding>(client),
-    ] {
-        ensure!(
-            kind.read(&Key::global(POLICY)).await?.is_some(),
-            "there is no {kind} {POLICY}, so any bootstrap user could accept its own cluster; \
-             install the chart, or give --no-policy-check if a webhook guards that"
-        );
-    }
-    Ok(())
+    let checked = RequiredPolicy::new(POLICY, &[]).read_and_check(client).await;
+    checked.map(drop).map_err(|problem| {
+        anyhow!(
+            "{problem}. Without it, any bootstrap user could accept its own cluster; give --no-policy-check only \
+             if a webhook guards that"
+        )
+    })
 }

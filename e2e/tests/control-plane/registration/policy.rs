@@ -87,7 +87,8 @@ async fn a_bootstrap_user_creates_only_unaccepted_clusters_with_usable_names_and
 }
 
 #[tokio::test]
-async fn the_approver_names_a_missing_crd_and_policy_and_a_standby_takes_over() -> Result<()> {
+async fn the_approver_names_a_missing_crd_and_a_missing_or_gutted_policy_and_a_standby_takes_over()
+-> Result<()> {
     let (plane, files) = (
         ControlPlane::start(Options::default()).await?,
         binaries::repository().join("charts/registration-approver/files"),
@@ -98,7 +99,10 @@ async fn the_approver_names_a_missing_crd_and_policy_and_a_standby_takes_over() 
     first.wait_until_unready(Hub::POLICY).await?;
     let cluster = Cluster::on(&plane, "early")?;
     cluster.create(json!({ "hubAcceptsClient": true })).await?;
-    plane.apply_path(files.join("policy.yaml")).await?;
+    let policy = std::fs::read_to_string(files.join("policy.yaml"))?;
+    plane.apply(&policy.replace("|| variables.mayAccept", "|| true")).await?;
+    first.wait_until_unready("lacks the chart's validations[0]").await?;
+    plane.apply(&policy).await?;
     cluster.condition(ACCEPTED, "True").await?;
 
     let second = Hub::spawn_approver(&plane).await?;

@@ -6,6 +6,7 @@ use std::sync::{Arc, Mutex, OnceLock};
 use std::task::Poll;
 
 use api::kubeca::keys;
+use common::admission_policy::RequiredPolicy;
 use common::workqueue::Queue;
 use common::{Cache, Index, Key, Selection, lock};
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::OwnerReference;
@@ -18,6 +19,8 @@ use crate::admission::Watched;
 use crate::certificate::Declared;
 use crate::cluster::Cluster;
 use crate::flags::Flags;
+
+const MANIFEST: &str = include_str!("../../../../../charts/cert-controller/files/pod-injection-policy.yaml");
 
 pub(crate) struct Pods {
     pub(super) cache: Arc<Cache<Pod>>,
@@ -66,7 +69,8 @@ impl Pods {
         let to = wiring.clone();
         Self {
             cache: Arc::new(Cache::new(move |key, old, new| to.on_pod(key, old, new))),
-            policy: (!flags.pod_signer.no_policy_check).then(|| Watched::new(POLICY)),
+            policy: (!flags.pod_signer.no_policy_check)
+                .then(|| Watched::new(RequiredPolicy::new(MANIFEST, &["controller"]))),
             wiring,
             waiting: Mutex::new(Some(HashSet::new())),
         }
@@ -103,7 +107,7 @@ impl Pods {
 
     /// What is wrong with the admission policy.
     pub(super) fn lapse(&self) -> Option<String> {
-        self.policy.as_ref()?.lapse()
+        self.policy.as_ref()?.check().err()
     }
 
     /// Has each change of a Pod, of its Certificate or of a Service that selects it wake the Pod on `queue`.

@@ -4,15 +4,17 @@
 use std::sync::Mutex;
 
 use api::podcert::POLICY;
-use common::{Any, Clock, Key, Object, lock};
+use common::admission_policy::{EnforcedPolicy, RequiredPolicy};
+use common::{Clock, lock};
 use jiff::{SignedDuration, Timestamp};
 use kube::Client;
-use serde_json::{Value, json};
 use tracing::warn;
 
 use super::Flags;
-use crate::admission::{Watched, enforced};
+use crate::admission::Watched;
 
+const MANIFEST: &str =
+    include_str!("../../../../../charts/cert-controller/files/pod-certificate-policy.yaml");
 /// API servers take up a policy within a second, and times of creation are rounded down to one.
 const UPTAKE: SignedDuration = SignedDuration::from_secs(2);
 
@@ -26,7 +28,12 @@ pub(super) struct Admission {
 
 impl Admission {
     pub(super) fn new(flags: Flags, clock: Clock) -> Self {
-        Self { flags, clock, watched: Watched::new(POLICY), mended: Mutex::new(Ok(Timestamp::MIN)) }
+        Self {
+            flags,
+            clock,
+            watched: Watched::new(required_policy()),
+            mended: Mutex::new(Ok(Timestamp::MIN)),
+        }
     }
 
     /// Watches for ever, and calls `on_change` after each change.
@@ -46,9 +53,8 @@ impl Admission {
 
     /// Since when it has been in force without a break that we know of, or what is wrong with it.
     pub(super) fn in_force_since(&self) -> Result<Timestamp, String> {
-        let (key, mut mended) = (Key::global(POLICY), lock(&self.mended));
-        let Watched { policy, binding, .. } = &self.watched;
-        match judge(policy.get(&key).as_deref(), binding.get(&key).as_deref(), &self.flags) {
+        let mut mended = lock(&self.mended);
+        match self.watched.check().and_then(|policy| check_settings(&policy, &self.flags)) {
             Ok(created) => {
                 let since = mended.clone().unwrap_or_else(|_| self.clock.now());
                 *mended = Ok(since);
@@ -65,30 +71,21 @@ impl Admission {
     }
 }
 
-/// When the later of the two was created, or what is wrong with them.
-pub(super) fn judge(
-    policy: Option<&Object<Any>>,
-    binding: Option<&Object<Any>>,
-    flags: &Flags,
-) -> Result<Timestamp, String> {
-    let [policy, binding] = enforced(POLICY, policy, binding)?;
-    let lists = |list: &Value, item: &str| list.as_array().is_some_and(|list| list.contains(&json!(item)));
-    // Both variables are literals, which CEL and JSON write alike.
-    let variable = |name: &str| {
-        let found = policy.spec["variables"].as_array().into_iter().flatten().find(|it| it["name"] == name);
-        found
-            .and_then(|it| serde_json::from_str::<Value>(it["expression"].as_str()?).ok())
-            .unwrap_or_default()
-    };
-    let (agent, domains) = (variable("agent"), variable("domains"));
+pub(super) fn required_policy() -> RequiredPolicy {
+    RequiredPolicy::new(MANIFEST, &["agent", "domains"])
+}
+
+/// When the policy was created, if it is for the agent and the domains that the flags name.
+pub(super) fn check_settings(policy: &EnforcedPolicy, flags: &Flags) -> Result<Timestamp, String> {
+    let setting = |name: &str| policy.settings.get(name).cloned().unwrap_or_default();
+    let (agent, domains) = (setting("agent"), setting("domains"));
+    let is_covered = |domain: &str| domains.as_array().into_iter().flatten().any(|listed| listed == domain);
     let problem = if agent != flags.pod_agent_user.as_str() {
         format!("knows the agent as {agent}, but --pod-agent-user is {:?}", flags.pod_agent_user)
-    } else if let Some(domain) = flags.pod_signer_domains.iter().find(|domain| !lists(&domains, domain)) {
+    } else if let Some(domain) = flags.pod_signer_domains.iter().find(|domain| !is_covered(domain)) {
         format!("covers the domains {domains}, but --pod-signer-domains has {domain}")
     } else {
-        let created =
-            |it: &Object<Any>| it.metadata.creation_timestamp.as_ref().map_or(Timestamp::MAX, |it| it.0);
-        return Ok(created(policy).max(created(binding)));
+        return Ok(policy.created);
     };
     Err(format!("the admission policy {POLICY} {problem}"))
 }
@@ -96,6 +93,7 @@ pub(super) fn judge(
 #[cfg(test)]
 mod tests {
     use clap::Parser;
+    use serde_json::json;
 
     use super::*;
     use crate::signer::testing::{loose, policy};

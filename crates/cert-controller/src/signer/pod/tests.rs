@@ -228,16 +228,19 @@ fn only_a_policy_that_refuses_for_our_agent_and_domains_counts() {
             Some("remove namespaceSelector"),
         ),
         ("[Deny]", "[Deny]\n  matchResources: {resourceRules: [{}]}", Some("remove resourceRules")),
+        ("!variables.byAgent || variables.forOurSigner", "true", Some("validations[0]")),
+        ("== 'podcertificaterequests'", "== 'nothing'", Some("variable forPod")),
+        ("[podcertificaterequests, ", "[", Some("CREATE of podcertificaterequests")),
         ("kubeca.svc", "other.svc", Some("--pod-signer-domains")),
     ] {
         let objects = policy(old, new);
         let (policy, binding) = (loose(&objects[0]), loose(&objects[1]));
-        let error = admission::judge(Some(&policy), Some(&binding), &flags).err();
+        let checked = admission::required_policy().check(Some(&policy), Some(&binding));
+        let error = checked.and_then(|policy| admission::check_settings(&policy, &flags)).err();
         assert!(
             error.is_some() == cause.is_some()
                 && error.iter().zip(cause).all(|(it, cause)| it.contains(cause)),
             "{error:?}"
         );
-        assert!(admission::judge(Some(&policy), None, &flags).unwrap_err().contains("Binding"));
     }
 }

@@ -60,6 +60,11 @@ async fn an_account_counts_only_for_its_pods_own_certificate_and_only_under_the_
     refused("web").await?;
     stage.install_policy().await?;
     objects::ready(&scene.certificates, "web").await?;
+    let gut = json!([{ "op": "replace", "path": "/spec/validations/0/expression", "value": "true" }]);
+    stage.kubectl(&format!("patch validatingadmissionpolicy {POLICY} --type=json --patch={gut}")).await?;
+    refused("web").await?;
+    stage.install_policy().await?;
+    objects::ready(&scene.certificates, "web").await?;
     drop(controller);
     let writes = scene.writes("certificates");
     let controller = launch.start().await?;
