@@ -23,6 +23,7 @@ mod narrate;
 pub mod node;
 pub mod objects;
 mod ports;
+pub mod postgres;
 mod program;
 mod proxy;
 pub mod registration;
