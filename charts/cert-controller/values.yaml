@@ -33,10 +33,14 @@ ca:
   # How many Secrets a second a rotation may rewrite.
   rotationRate: 50
 
-# The ClusterIssuer that the controller applies. It stays at uninstall, and when this is switched off.
+# The ClusterIssuer that the controller applies. It stays at uninstall, and when this is switched off. An edit by
+# hand stays until you change the same field here.
 defaultIssuer:
   enabled: true
   name: kubeca
+  # Your allowedDNSNames, allowedCommonNames and allowedURIs are added to the default patterns, unless the list is
+  # empty or its URIs use ${SERVICE_ACCOUNT}. With false, they replace them.
+  keepDefaultPatterns: true
   # Any ClusterIssuer spec. Set a key to null to drop it.
   spec:
     issuerLabel: kubeca.svc
@@ -50,6 +54,7 @@ defaultIssuer:
         # Services, and one level below them for the pods of a StatefulSet.
         - ^(([a-z0-9-]+|\*)\.)?[a-z0-9-]+\.${NAMESPACE}\.svc(\.${CLUSTER_DOMAIN})?$
         - ^[a-f0-9-]+\.${NAMESPACE}\.pod\.${CLUSTER_DOMAIN}$
+      # Without allowedCommonNames, a common name is <user>@<namespace> or one of the names that this policy allows.
       allowedURIs:
         # The chart replaces ${TRUST_DOMAIN} with spiffe.trustDomain.
         - ^spiffe://${TRUST_DOMAIN}/ns/${NAMESPACE}/sa/[a-z0-9][a-z0-9.-]*$

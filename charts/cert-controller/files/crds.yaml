@@ -570,53 +570,112 @@ spec:
                   rule: self == oldSelf
               policy:
                 description: |-
-                  Who may ask for which names. Without a policy, any namespace may ask for any name but another
-                  namespace's SPIFFE ID.
+                  Who may ask for which names. Without a policy, a namespace may ask for its own names and for names outside
+                  the cluster.
                 nullable: true
                 properties:
                   allowIPAddresses:
                     description: Whether certificates may hold IP addresses.
                     type: boolean
-                  allowedDNSNames:
-                    description: >-
-                      Each DNS name, and the common name, must match one of these. Absent allows all,
-                      `[]` none.
+                  allowedCommonNames:
+                    description: |-
+                      The common name must match one of these. Servers read it as a user name, so absent allows only
+                      `<user>@<namespace>` and host names that the issuer would sign. `[]` allows none.
                     items:
+                      maxLength: 16384
+                      pattern: ^(\$+\{(NAMESPACE|NAME|CLUSTER_DOMAIN|SERVICE_ACCOUNT)\}|\$+[^${]|[^$])*\$*$
                       type: string
+                    maxItems: 256
                     nullable: true
                     type: array
+                    x-kubernetes-validations:
+                    - message: each entry must be an RE2 expression, such as ^[a-z0-9-]+\.example\.com$
+                      optionalOldSelf: true
+                      rule: >-
+                        (oldSelf.hasValue() && oldSelf.value() == self) || (self.all(expression,
+                        ''.matches(expression) in [true, false]))
+                  allowedDNSNames:
+                    description: |-
+                      Each DNS name must match one of these. Absent allows the namespace's own names and names outside the
+                      cluster, `[]` none.
+                    items:
+                      maxLength: 16384
+                      pattern: ^(\$+\{(NAMESPACE|NAME|CLUSTER_DOMAIN|SERVICE_ACCOUNT)\}|\$+[^${]|[^$])*\$*$
+                      type: string
+                    maxItems: 256
+                    nullable: true
+                    type: array
+                    x-kubernetes-validations:
+                    - message: each entry must be an RE2 expression, such as ^[a-z0-9-]+\.example\.com$
+                      optionalOldSelf: true
+                      rule: >-
+                        (oldSelf.hasValue() && oldSelf.value() == self) || (self.all(expression,
+                        ''.matches(expression) in [true, false]))
                   allowedEmailAddresses:
                     description: Each email address must match one of these. Absent allows all, `[]` none.
                     items:
+                      maxLength: 16384
+                      pattern: ^(\$+\{(NAMESPACE|NAME|CLUSTER_DOMAIN|SERVICE_ACCOUNT)\}|\$+[^${]|[^$])*\$*$
                       type: string
+                    maxItems: 256
                     nullable: true
                     type: array
+                    x-kubernetes-validations:
+                    - message: each entry must be an RE2 expression, such as ^[a-z0-9-]+\.example\.com$
+                      optionalOldSelf: true
+                      rule: >-
+                        (oldSelf.hasValue() && oldSelf.value() == self) || (self.all(expression,
+                        ''.matches(expression) in [true, false]))
                   allowedIPRanges:
-                    description: >-
-                      Narrows `allowIPAddresses` to these CIDRs, such as `10.0.0.0/8`. Absent allows
-                      all, `[]` none.
+                    description: |-
+                      Narrows `allowIPAddresses` to these CIDRs, such as `10.0.0.0/8`. Absent allows all but the cluster IPs of
+                      other namespaces' Services, `[]` none.
                     items:
                       maxLength: 64
                       type: string
                     maxItems: 256
                     nullable: true
                     type: array
+                    x-kubernetes-validations:
+                    - message: each entry must be a CIDR, such as 10.0.0.0/8 or fd00::/64
+                      optionalOldSelf: true
+                      rule: >-
+                        (oldSelf.hasValue() && oldSelf.value() == self) || (self.all(range,
+                        isCIDR(range.trim())))
                   allowedSubjects:
                     description: |-
                       Each part of a Certificate's `subject`, written as `O=value`, `OU=value`, `C=value`, `ST=value` or
                       `L=value`, must match one of these. Servers read them as groups, so absent allows none.
                     items:
+                      maxLength: 16384
+                      pattern: ^(\$+\{(NAMESPACE|NAME|CLUSTER_DOMAIN|SERVICE_ACCOUNT)\}|\$+[^${]|[^$])*\$*$
                       type: string
+                    maxItems: 256
                     nullable: true
                     type: array
+                    x-kubernetes-validations:
+                    - message: each entry must be an RE2 expression, such as ^[a-z0-9-]+\.example\.com$
+                      optionalOldSelf: true
+                      rule: >-
+                        (oldSelf.hasValue() && oldSelf.value() == self) || (self.all(expression,
+                        ''.matches(expression) in [true, false]))
                   allowedURIs:
                     description: >-
-                      Each URI must match one of these. Absent allows all but another namespace's
-                      SPIFFE ID, `[]` none.
+                      Each URI must match one of these. Absent allows all but SPIFFE IDs outside
+                      `/ns/<namespace>/`, `[]` none.
                     items:
+                      maxLength: 16384
+                      pattern: ^(\$+\{(NAMESPACE|NAME|CLUSTER_DOMAIN|SERVICE_ACCOUNT)\}|\$+[^${]|[^$])*\$*$
                       type: string
+                    maxItems: 256
                     nullable: true
                     type: array
+                    x-kubernetes-validations:
+                    - message: each entry must be an RE2 expression, such as ^[a-z0-9-]+\.example\.com$
+                      optionalOldSelf: true
+                      rule: >-
+                        (oldSelf.hasValue() && oldSelf.value() == self) || (self.all(expression,
+                        ''.matches(expression) in [true, false]))
                   maxDuration:
                     description: Longer lifetimes are shortened to this.
                     maxLength: 64
@@ -675,7 +734,18 @@ spec:
                           requirements are ANDed.
                         type: object
                     type: object
+                    x-kubernetes-validations:
+                    - message: each operator must be In or NotIn with values, or Exists or DoesNotExist without
+                      optionalOldSelf: true
+                      rule: "(oldSelf.hasValue() && oldSelf.value() == self) || (!has(self.matchExpressions) || self.matchExpressions.all(term, has(term.values) && size(term.values) > 0 ? term.operator in ['In', 'NotIn'] : term.operator in ['Exists', 'DoesNotExist']))"
                 type: object
+              priority:
+                description: |-
+                  Of the issuers that could answer a pod's request or a CertificateSigningRequest, the one with the highest
+                  priority does, and then the oldest. Absent means 0.
+                format: int32
+                nullable: true
+                type: integer
               profiles:
                 description: The profiles that Certificates may ask for. Empty offers all that the CA serves.
                 items:

@@ -5,7 +5,22 @@
 {{- fail "defaultIssuer.spec.defaultProfile must be one of defaultIssuer.spec.profiles" }}
 {{- end }}
 {{- $domain := dig "spiffe" "trustDomain" "" $spec }}
-{{- with dig "policy" "allowedURIs" list $spec }}
+{{- $policy := $spec.policy | default dict }}
+{{- /* Helm replaces a list as a whole, so the patterns of values.yaml are added back. An empty list stays empty. */}}
+{{- if dig "keepDefaultPatterns" true .Values.defaultIssuer }}
+{{- $hosts := list `^(([a-z0-9-]+|\*)\.)?[a-z0-9-]+\.${NAMESPACE}\.svc(\.${CLUSTER_DOMAIN})?$` `^[a-f0-9-]+\.${NAMESPACE}\.pod\.${CLUSTER_DOMAIN}$` }}
+{{- $defaults := dict "allowedDNSNames" $hosts "allowedCommonNames" (append $hosts `^[A-Za-z0-9._-]+@${NAMESPACE}$`) }}
+{{- /* A list that holds each pod to its own account would be undone by the pattern for all accounts. */}}
+{{- if and $domain (not (contains "${SERVICE_ACCOUNT}" (join " " ($policy.allowedURIs | default list)))) }}
+{{- $_ := set $defaults "allowedURIs" (list `^spiffe://${TRUST_DOMAIN}/ns/${NAMESPACE}/sa/[a-z0-9][a-z0-9.-]*$`) }}
+{{- end }}
+{{- range $field, $patterns := $defaults }}
+{{- with get $policy $field }}
+{{- $_ := set $policy $field (concat $patterns . | uniq) }}
+{{- end }}
+{{- end }}
+{{- end }}
+{{- with $policy.allowedURIs }}
 {{- $rules := list }}
 {{- range . }}
 {{- if and (contains "${TRUST_DOMAIN}" .) (not $domain) }}
@@ -13,7 +28,18 @@
 {{- end }}
 {{- $rules = append $rules (replace "${TRUST_DOMAIN}" (regexQuoteMeta $domain) .) }}
 {{- end }}
-{{- $_ := set $spec.policy "allowedURIs" $rules }}
+{{- $_ := set $policy "allowedURIs" $rules }}
+{{- end }}
+{{- range $field := list "allowedDNSNames" "allowedCommonNames" "allowedURIs" "allowedEmailAddresses" "allowedSubjects" }}
+{{- range get $policy $field | default list }}
+{{- /* With an empty alternative in front, a pattern matches the empty text unless it is malformed. */}}
+{{- if not (regexMatch (print "|" .) "") }}
+{{- fail (printf "defaultIssuer.spec.policy.%s: %s is not an RE2 expression, such as ^[a-z0-9-]+\\.example\\.com$" $field .) }}
+{{- end }}
+{{- if contains "${" (regexReplaceAllLiteral `\$\{(NAMESPACE|NAME|CLUSTER_DOMAIN|SERVICE_ACCOUNT)\}` . "x") }}
+{{- fail (printf "defaultIssuer.spec.policy.%s: %s has a placeholder besides ${NAMESPACE}, ${NAME}, ${CLUSTER_DOMAIN} and ${SERVICE_ACCOUNT}" $field .) }}
+{{- end }}
+{{- end }}
 {{- end -}}
 apiVersion: kubeca.effectivesecurity/v1alpha1
 kind: ClusterIssuer

@@ -23,6 +23,8 @@ pub const NODE: &str = "podcert.kubetrust.io/node";
 pub const SERVICES: &str = "podcert.kubetrust.io/services";
 /// A user annotation: further DNS names, as a comma list.
 pub const DNS_NAMES: &str = "podcert.kubetrust.io/dns-names";
+/// A user annotation: the subject's common name.
+pub const COMMON_NAME: &str = "podcert.kubetrust.io/common-name";
 
 /// What the API server adds to the identity of a pod's token: the name of its node.
 pub const NODE_NAME_EXTRA: &str = "authentication.kubernetes.io/node-name";

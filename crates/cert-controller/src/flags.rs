@@ -38,7 +38,7 @@ pub(crate) struct Flags {
     #[arg(long)]
     pub(crate) new_ca: bool,
 
-    /// A ClusterIssuer manifest to apply at start
+    /// A ClusterIssuer manifest to apply. Later starts apply only the fields that have changed in it
     #[arg(long, value_name = "FILE")]
     pub(crate) default_issuer: Option<PathBuf>,
 

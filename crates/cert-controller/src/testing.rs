@@ -1,16 +1,45 @@
 //! Fixtures for unit tests.
 
+use std::net::IpAddr;
 use std::sync::LazyLock;
 
-use common::{Kind, Object};
+use common::{Key, Kind, Object};
 use jiff::{SignedDuration, Timestamp};
 use serde_json::{Value, json};
 
 use crate::ca::{Authority, embedded};
 use crate::issuer::Issuer;
+use crate::issuer::policy::Directory;
 
 /// An embedded CA, made on the day of [`at`].
 pub(crate) static AUTHORITY: LazyLock<Authority> = LazyLock::new(|| embedded::for_tests(at("00:00:00")));
+
+/// A cluster with the namespaces `bank`, `default`, `dev` and `shop`, each with a Service.
+pub(crate) struct FixedDirectory;
+
+impl FixedDirectory {
+    const SERVICES: [(&str, &str, &str); 4] = [
+        ("default", "kubernetes", "10.96.0.1"),
+        ("bank", "db", "10.96.0.2"),
+        ("dev", "db", "10.96.0.3"),
+        ("shop", "web", "10.96.0.4"),
+    ];
+}
+
+impl Directory for FixedDirectory {
+    fn has_namespace(&self, name: &str) -> bool {
+        Self::SERVICES.iter().any(|(namespace, ..)| *namespace == name)
+    }
+
+    fn has_service(&self, service: &Key) -> bool {
+        Self::SERVICES.iter().any(|(namespace, name, _)| Key::new(namespace, name) == *service)
+    }
+
+    fn services_at(&self, address: &IpAddr) -> Vec<Key> {
+        let found = Self::SERVICES.iter().filter(|(.., cluster_ip)| *cluster_ip == address.to_string());
+        found.map(|(namespace, name, _)| Key::new(namespace, name)).collect()
+    }
+}
 
 /// A time on the day that all tests share.
 pub(crate) fn at(time: &str) -> Timestamp {

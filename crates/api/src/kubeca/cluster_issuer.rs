@@ -6,7 +6,9 @@ use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 use super::Rotation;
-use super::rules::{DNS_SUBDOMAIN, duration_of_at_least};
+use super::rules::{
+    DNS_SUBDOMAIN, KNOWN_PLACEHOLDERS, cidrs, duration_of_at_least, label_selector, regular_expressions,
+};
 
 const EXPOSES_ITS_DEFAULT: &str = "!has(self.defaultProfile) || size(self.defaultProfile) == 0 \
     || !has(self.profiles) || size(self.profiles) == 0 || self.defaultProfile in self.profiles";
@@ -53,8 +55,13 @@ pub struct ClusterIssuerSpec {
     #[serde(skip_serializing_if = "Option::is_none")]
     pub spiffe: Option<Spiffe>,
 
-    /// Who may ask for which names. Without a policy, any namespace may ask for any name but another
-    /// namespace's SPIFFE ID.
+    /// Of the issuers that could answer a pod's request or a CertificateSigningRequest, the one with the highest
+    /// priority does, and then the oldest. Absent means 0.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub priority: Option<i32>,
+
+    /// Who may ask for which names. Without a policy, a namespace may ask for its own names and for names outside
+    /// the cluster.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub policy: Option<Policy>,
 
@@ -74,12 +81,13 @@ pub struct Spiffe {
 }
 
 /// Naming rules. Expressions are RE2 and match anywhere in a name unless anchored with `^` and `$`.
-/// They may hold `${NAMESPACE}`, `${NAME}` and `${CLUSTER_DOMAIN}`.
+/// They may hold `${NAMESPACE}`, `${NAME}`, `${CLUSTER_DOMAIN}` and `${SERVICE_ACCOUNT}`.
 #[derive(KubeSchema, Clone, Debug, Default, PartialEq, Deserialize, Serialize)]
 #[serde(rename_all = "camelCase")]
 pub struct Policy {
     /// The namespaces that may use the issuer. Absent selects all.
     #[serde(skip_serializing_if = "Option::is_none")]
+    #[x_kube(validation = label_selector())]
     pub namespace_selector: Option<LabelSelector>,
 
     /// Longer lifetimes are shortened to this.
@@ -88,30 +96,48 @@ pub struct Policy {
     #[x_kube(validation = duration_of_at_least("1m"))]
     pub max_duration: Option<String>,
 
-    /// Each DNS name, and the common name, must match one of these. Absent allows all, `[]` none.
+    /// Each DNS name must match one of these. Absent allows the namespace's own names and names outside the
+    /// cluster, `[]` none.
     #[serde(rename = "allowedDNSNames", skip_serializing_if = "Option::is_none")]
+    #[schemars(length(max = 256), inner(length(max = 16_384), regex(pattern = KNOWN_PLACEHOLDERS)))]
+    #[x_kube(validation = regular_expressions())]
     pub allowed_dns_names: Option<Vec<String>>,
 
-    /// Each URI must match one of these. Absent allows all but another namespace's SPIFFE ID, `[]` none.
+    /// The common name must match one of these. Servers read it as a user name, so absent allows only
+    /// `<user>@<namespace>` and host names that the issuer would sign. `[]` allows none.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    #[schemars(length(max = 256), inner(length(max = 16_384), regex(pattern = KNOWN_PLACEHOLDERS)))]
+    #[x_kube(validation = regular_expressions())]
+    pub allowed_common_names: Option<Vec<String>>,
+
+    /// Each URI must match one of these. Absent allows all but SPIFFE IDs outside `/ns/<namespace>/`, `[]` none.
     #[serde(rename = "allowedURIs", skip_serializing_if = "Option::is_none")]
+    #[schemars(length(max = 256), inner(length(max = 16_384), regex(pattern = KNOWN_PLACEHOLDERS)))]
+    #[x_kube(validation = regular_expressions())]
     pub allowed_uris: Option<Vec<String>>,
 
     /// Each email address must match one of these. Absent allows all, `[]` none.
     #[serde(skip_serializing_if = "Option::is_none")]
+    #[schemars(length(max = 256), inner(length(max = 16_384), regex(pattern = KNOWN_PLACEHOLDERS)))]
+    #[x_kube(validation = regular_expressions())]
     pub allowed_email_addresses: Option<Vec<String>>,
 
     /// Whether certificates may hold IP addresses.
     #[serde(default, rename = "allowIPAddresses", skip_serializing_if = "std::ops::Not::not")]
     pub allow_ip_addresses: bool,
 
-    /// Narrows `allowIPAddresses` to these CIDRs, such as `10.0.0.0/8`. Absent allows all, `[]` none.
+    /// Narrows `allowIPAddresses` to these CIDRs, such as `10.0.0.0/8`. Absent allows all but the cluster IPs of
+    /// other namespaces' Services, `[]` none.
     #[serde(rename = "allowedIPRanges", skip_serializing_if = "Option::is_none")]
     #[schemars(length(max = 256), inner(length(max = 64)))]
+    #[x_kube(validation = cidrs())]
     pub allowed_ip_ranges: Option<Vec<String>>,
 
     /// Each part of a Certificate's `subject`, written as `O=value`, `OU=value`, `C=value`, `ST=value` or
     /// `L=value`, must match one of these. Servers read them as groups, so absent allows none.
     #[serde(skip_serializing_if = "Option::is_none")]
+    #[schemars(length(max = 256), inner(length(max = 16_384), regex(pattern = KNOWN_PLACEHOLDERS)))]
+    #[x_kube(validation = regular_expressions())]
     pub allowed_subjects: Option<Vec<String>>,
 }
 

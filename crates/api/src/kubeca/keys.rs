@@ -37,6 +37,8 @@ pub const TEMPLATE_LABELS: &str = "kubetrust.io/template-labels";
 pub const TEMPLATE_ANNOTATIONS: &str = "kubetrust.io/template-annotations";
 /// The files of a Secret that were written in an optional format, as a comma-separated list.
 pub const OUTPUTS: &str = "kubetrust.io/outputs";
+/// On the default ClusterIssuer, a digest of each field of the manifest that was last applied, as a JSON object.
+pub const APPLIED_FIELDS: &str = "kubetrust.io/applied-fields";
 
 /// On a Pod, Ingress or Gateway, the `renewBefore` of its Certificates.
 pub const RENEW_BEFORE: &str = "kubeca.effectivesecurity/renew-before";

@@ -10,16 +10,48 @@ pub(super) fn is_duration(field: &str) -> String {
     format!("{field}.matches('^[+]?(([0-9]+([.][0-9]*)?|[.][0-9]+)(ns|us|\u{b5}s|\u{3bc}s|ms|s|m|h))+$')")
 }
 
+/// Text in which every `${` starts one of a policy's placeholders. As a CEL rule, this would exceed the cost limit.
+pub(super) const KNOWN_PLACEHOLDERS: &str =
+    r"^(\$+\{(NAMESPACE|NAME|CLUSTER_DOMAIN|SERVICE_ACCOUNT)\}|\$+[^${]|[^$])*\$*$";
+
 /// A Go duration of at least `minimum`.
-///
-/// A stored value passes while it is unchanged. Kubernetes 1.32 does not grant that to status writes by
-/// itself, and the controller could then not report the bad value.
 pub(super) fn duration_of_at_least(minimum: &str) -> Rule {
     let valid = format!("{} && duration(self) >= duration('{minimum}')", is_duration("self"));
     let message = format!(
         "must be a duration of at least {minimum} in the units h, m and s, such as 2160h for 90 days"
     );
+    unchanged_or(&valid, &message)
+}
+
+/// A list of RE2 expressions. `matches` fails on a malformed one, and RE2 reads a placeholder as valid text.
+pub(super) fn regular_expressions() -> Rule {
+    unchanged_or(
+        "self.all(expression, ''.matches(expression) in [true, false])",
+        r"each entry must be an RE2 expression, such as ^[a-z0-9-]+\.example\.com$",
+    )
+}
+
+/// A list of address ranges.
+pub(super) fn cidrs() -> Rule {
+    unchanged_or(
+        "self.all(range, isCIDR(range.trim()))",
+        "each entry must be a CIDR, such as 10.0.0.0/8 or fd00::/64",
+    )
+}
+
+/// A label selector whose operators fit their values.
+pub(super) fn label_selector() -> Rule {
+    unchanged_or(
+        "!has(self.matchExpressions) || self.matchExpressions.all(term, has(term.values) && size(term.values) > 0 \
+         ? term.operator in ['In', 'NotIn'] : term.operator in ['Exists', 'DoesNotExist'])",
+        "each operator must be In or NotIn with values, or Exists or DoesNotExist without",
+    )
+}
+
+/// A stored value passes while it is unchanged. Kubernetes 1.32 does not grant that to status writes by
+/// itself, and the controller could then not report the bad value.
+fn unchanged_or(valid: &str, message: &str) -> Rule {
     Rule::new(format!("(oldSelf.hasValue() && oldSelf.value() == self) || ({valid})"))
         .optional_old_self(true)
-        .message(message.as_str())
+        .message(message)
 }

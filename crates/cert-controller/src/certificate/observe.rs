@@ -20,7 +20,6 @@ pub(super) fn observe<'a>(context: &'a Context, key: &'a Key) -> Option<Observed
             Poll::Pending => return None,
         },
     };
-    let issuers = cluster.issuers.all();
     let services = declared
         .services(key)
         .into_iter()
@@ -36,10 +35,7 @@ pub(super) fn observe<'a>(context: &'a Context, key: &'a Key) -> Option<Observed
             .get(&Key::global(key.namespace()))
             .filter(|namespace| !namespace.terminating)?,
         services: services.collect(),
-        trust_domains: issuers
-            .iter()
-            .filter_map(|(_, issuer)| issuer.trust_domain().map(str::to_owned))
-            .collect(),
+        directory: &**cluster,
         authority: context.authority(),
         account,
         cluster_domain: &context.cluster_domain,

@@ -19,6 +19,7 @@ use super::{Declared, given};
 use crate::ca::Authority;
 use crate::cluster::{Namespace, Service};
 use crate::issuer::Issuer;
+use crate::issuer::policy::Directory;
 
 /// All that the decision depends on.
 pub(super) struct Observed<'a> {
@@ -35,7 +36,7 @@ pub(super) struct Observed<'a> {
     pub(super) namespace: Arc<Namespace>,
     /// Those of the named Services that exist.
     pub(super) services: BTreeMap<Key, Arc<Service>>,
-    pub(super) trust_domains: Vec<String>,
+    pub(super) directory: &'a dyn Directory,
     pub(super) authority: Arc<Authority>,
     pub(super) cluster_domain: &'a str,
 }

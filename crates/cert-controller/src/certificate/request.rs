@@ -70,7 +70,7 @@ fn under(offer: &Offer<'_>, seen: &Observed<'_>) -> Result<Request, String> {
         account: seen.account.as_deref(),
         namespace_labels: &seen.namespace.labels,
         cluster_domain: seen.cluster_domain,
-        trust_domains: &seen.trust_domains,
+        directory: seen.directory,
     };
     offer.policy.check(&requester, common_name, &names).map_err(|violation| violation.to_string())?;
     if !attributes.is_empty() {

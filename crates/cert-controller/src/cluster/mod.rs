@@ -4,6 +4,7 @@ mod summaries;
 mod wiring;
 
 use std::collections::BTreeSet;
+use std::net::IpAddr;
 use std::sync::Arc;
 
 use api::kubeca::keys;
@@ -22,6 +23,7 @@ use self::wiring::Wiring;
 use crate::ca::{Authorities, Authority};
 use crate::certificate::{Declared, Stored};
 use crate::injection::Pods;
+use crate::issuer::policy::Directory;
 use crate::issuer::{Bundle, Issuer};
 use crate::metrics::Metrics;
 use crate::rotation::{Audience, Lane};
@@ -59,15 +61,28 @@ pub(crate) struct Cluster {
     wiring: Arc<Wiring>,
 }
 
+impl Directory for Cluster {
+    fn has_namespace(&self, name: &str) -> bool {
+        self.namespaces.get(&Key::global(name)).is_some()
+    }
+
+    fn has_service(&self, service: &Key) -> bool {
+        self.services.get(service).is_some()
+    }
+
+    fn services_at(&self, address: &IpAddr) -> Vec<Key> {
+        self.wiring.services_by_address.get(&Key::global(&address.to_string()))
+    }
+}
+
 impl Cluster {
     /// Empty caches, whose changes wake the two queues.
     pub(crate) fn new(certificate_queue: Queue, issuer_queue: Queue) -> Arc<Self> {
         let wiring = Arc::new(Wiring::new(certificate_queue, issuer_queue));
         let to = wiring.clone();
         let certificates = Arc::new(Cache::new(move |key, old, new| to.on_certificate(key, old, new)));
-        let (to, all_certificates) = (wiring.clone(), certificates.clone());
-        let issuers =
-            Arc::new(Cache::new(move |key, old, new| to.on_issuer(key, old, new, &all_certificates)));
+        let to = wiring.clone();
+        let issuers = Arc::new(Cache::new(move |key, old, new| to.on_issuer(key, old, new)));
         let to = wiring.clone();
         let secrets = Cache::new(move |key, old, new| to.on_secret(key, old, new));
         let (to, all_issuers) = (wiring.clone(), issuers.clone());

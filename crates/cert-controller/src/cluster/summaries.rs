@@ -22,13 +22,11 @@ impl Namespace {
     }
 }
 
-/// What is cached of a Service.
+/// What is cached of a Service. Its `externalName` and `externalIPs` give no names, as a tenant chooses them freely.
 #[derive(PartialEq)]
 pub(crate) struct Service {
     pub(crate) cluster_ips: Vec<String>,
     pub(crate) headless: bool,
-    /// Its `externalName` and `externalIPs`, which a tenant chooses freely.
-    pub(crate) external_names: Box<[String]>,
     /// An ExternalName Service's selector has no effect on traffic.
     is_alias: bool,
     selector: Box<[(String, String)]>,
@@ -40,12 +38,9 @@ impl Service {
         let addresses = spec["clusterIPs"].as_array().into_iter().flatten().filter_map(|it| it.as_str());
         let (pairs, is_alias) =
             (spec["selector"].as_object().into_iter().flatten(), spec["type"] == "ExternalName");
-        let alias = spec["externalName"].as_str().filter(|_| is_alias).map(|name| name.trim_end_matches('.'));
-        let external_ips = spec["externalIPs"].as_array().into_iter().flatten().filter_map(|it| it.as_str());
         Self {
             cluster_ips: addresses.filter(|address| *address != "None").map(str::to_owned).collect(),
             headless: spec["clusterIP"] == "None",
-            external_names: alias.into_iter().chain(external_ips).map(str::to_owned).collect(),
             is_alias,
             selector: pairs
                 .map(|(key, value)| (key.clone(), value.as_str().unwrap_or_default().into()))

@@ -23,6 +23,8 @@ pub(super) struct Wiring {
     pub(super) by_secret: Index,
     /// Certificates by the Services that they name.
     by_service: Index,
+    /// Services by their cluster IPs.
+    pub(super) services_by_address: Index,
     /// Certificates by their issuer.
     pub(super) by_issuer: Index,
     /// Secrets by the issuer that filled them.
@@ -44,6 +46,7 @@ impl Wiring {
             issuer_queue,
             by_secret: Index::default(),
             by_service: Index::default(),
+            services_by_address: Index::default(),
             by_issuer: Index::default(),
             secrets_by_issuer: Index::default(),
             writing: Mutex::default(),
@@ -105,24 +108,13 @@ impl Wiring {
         entered.into_iter().chain(left).for_each(|issuer| self.issuer_queue.wake(issuer));
     }
 
-    pub(super) fn on_issuer(
-        &self,
-        key: &Key,
-        old: Option<&Issuer>,
-        new: Option<&Issuer>,
-        certificates: &Cache<Declared>,
-    ) {
+    pub(super) fn on_issuer(&self, key: &Key, old: Option<&Issuer>, new: Option<&Issuer>) {
         if old.zip(new).is_some_and(|(old, new)| old.identity.has_same_spec(&new.identity)) {
             return;
         }
         self.issuer_queue.wake(key.clone());
         self.tell_all(None);
-        if old.and_then(Issuer::trust_domain) == new.and_then(Issuer::trust_domain) {
-            self.wake_certificates(self.by_issuer.get(key));
-        } else {
-            // A trust domain binds the Certificates of every issuer.
-            self.wake_certificates(certificates.all().into_iter().map(|(key, _)| key));
-        }
+        self.wake_certificates(self.by_issuer.get(key));
     }
 
     pub(super) fn on_bundle(&self, key: &Key, new: Option<&Bundle>, issuers: &Cache<Issuer>) {
@@ -136,6 +128,10 @@ impl Wiring {
 
     pub(super) fn on_service(&self, key: &Key, old: Option<&Service>, new: Option<&Service>) {
         if old != new {
+            let addresses = |service: Option<&Service>| -> Vec<Key> {
+                service.iter().flat_map(|service| &service.cluster_ips).map(|ip| Key::global(ip)).collect()
+            };
+            self.services_by_address.update(key, &addresses(old), &addresses(new));
             self.tell_signers(Some(key.namespace()));
             self.wake_certificates(self.by_service.get(key));
         }
@@ -181,6 +177,17 @@ impl Wiring {
                 .for_each(|it| self.issuer_queue.wake(it.issuer()));
         }
         self.wake_certificates(keys);
+        // While a namespace exists, `<service>.<namespace>` is refused to all others. A new namespace wakes none of
+        // them, since they are checked again before anything is signed.
+        if new.is_none() {
+            let suffix = format!(".{}", key.name());
+            let is_affected = |declared: &Declared| {
+                let mut names = declared.spec.dns_names.iter().chain(&declared.spec.common_name);
+                names.any(|name| name.to_ascii_lowercase().ends_with(&suffix))
+            };
+            let affected = certificates.all().into_iter().filter(|(_, declared)| is_affected(declared));
+            self.wake_certificates(affected.map(|(key, _)| key));
+        }
     }
 }
 

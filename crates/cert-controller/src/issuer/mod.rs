@@ -27,6 +27,7 @@ use crate::resource::{self, Identity};
 #[derive(Debug)]
 pub(crate) struct Issuer {
     pub(crate) identity: Identity,
+    pub(crate) created: Option<Timestamp>,
     /// Empty if it could not be read, which `policy` then says.
     pub(crate) spec: ClusterIssuerSpec,
     pub(crate) policy: Result<Policy, String>,
@@ -73,6 +74,7 @@ impl Issuer {
         let spec = spec.unwrap_or_default();
         Self {
             identity: Identity::of(&object),
+            created: object.metadata.creation_timestamp.as_ref().map(|time| time.0),
             reach: Reach::new(spec.ca_bundle.as_ref()),
             spec,
             policy,

@@ -1,5 +1,6 @@
 //! What decides, besides the requester, which names a namespace may have.
 
+use std::cmp::Reverse;
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
@@ -47,16 +48,15 @@ impl Surroundings {
         })
     }
 
-    /// The issuers on the signer's CA, by name.
-    pub(super) fn issuers_on<'a>(
-        &'a self,
-        signer: &'a Signer,
-    ) -> impl Iterator<Item = (&'a String, &'a Issuer)> {
+    /// The issuers on the signer's CA, by priority and then by age, so that a new one takes over nothing unasked.
+    pub(super) fn issuers_on(&self, signer: &Signer) -> Vec<(&String, &Issuer)> {
         let all = self.issuers.iter().map(|(name, issuer)| (name, &**issuer));
-        all.filter(|(_, issuer)| issuer.spec.issuer_label == signer.label && !issuer.identity.deleting)
-    }
-
-    pub(super) fn trust_domains(&self) -> Vec<String> {
-        self.issuers.values().filter_map(|issuer| issuer.trust_domain()).map(str::to_owned).collect()
+        let mut issuers: Vec<_> = all
+            .filter(|(_, issuer)| issuer.spec.issuer_label == signer.label && !issuer.identity.deleting)
+            .collect();
+        issuers.sort_by_key(|(name, issuer)| {
+            (Reverse(issuer.spec.priority.unwrap_or(0)), issuer.created, *name)
+        });
+        issuers
     }
 }

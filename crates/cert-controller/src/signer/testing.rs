@@ -8,7 +8,8 @@ use serde_json::{Value, json};
 use super::surroundings::Surroundings;
 use super::workload::Workload;
 use crate::cluster::{Namespace, Service};
-use crate::testing::{issuer, merged};
+use crate::issuer::Issuer;
+use crate::testing::{at, issuer, merged};
 
 /// Pod `shop/web-0` behind Service `web`, and the issuer `b`, after the merge patch `changes`.
 pub(super) fn world(changes: &Value) -> Value {
@@ -34,11 +35,16 @@ pub(super) fn loose(json: &Value) -> Object<Any> {
     serde_json::from_value(json.clone()).unwrap()
 }
 
+/// An issuer made at the time under the key `created`, or else at ten.
+fn dated_issuer(spec: Value) -> Issuer {
+    Issuer { created: Some(at(spec["created"].as_str().unwrap_or("10:00:00"))), ..issuer(spec) }
+}
+
 pub(super) fn surroundings(world: &Value) -> Surroundings {
     let each = |name: &str| world[name].as_object().cloned().unwrap_or_default().into_iter();
     Surroundings {
         namespace: Some(Arc::new(Namespace::default())),
-        issuers: each("issuers").map(|(name, spec)| (name, issuer(spec).into())).collect(),
+        issuers: each("issuers").map(|(name, spec)| (name, dated_issuer(spec).into())).collect(),
         services: each("services")
             .map(|(name, spec)| (name, Service::summarise(loose(&json!({ "spec": spec }))).into()))
             .collect(),

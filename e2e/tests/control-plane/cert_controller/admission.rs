@@ -45,6 +45,7 @@ async fn a_wrong_certificate_is_refused_with_its_field() -> Result<()> {
 #[tokio::test]
 async fn a_wrong_issuer_is_refused_with_its_field() -> Result<()> {
     let scene = Scene::new().await?;
+    let selector = |term| json!({ "policy": { "namespaceSelector": { "matchExpressions": [term] } } });
     for (spec, message) in [
         (json!({ "issuerLabel": "other" }), "spec.issuerLabel"),
         (json!({ "profiles": ["client"] }), "must be one of profiles"),
@@ -52,9 +53,35 @@ async fn a_wrong_issuer_is_refused_with_its_field() -> Result<()> {
         (json!({ "spiffe": {} }), "spec.spiffe.trustDomain"),
         (json!({ "caBundle": {} }), "spec.caBundle.configMapName"),
         (json!({ "policy": { "maxDuration": "90d" } }), "spec.policy.maxDuration"),
+        (json!({ "policy": { "allowedIPRanges": ["::ffff:10.0.0.0/104"] } }), "must be a CIDR"),
+        (selector(json!({ "key": "a", "operator": "NotIn" })), "In or NotIn with values"),
+        (selector(json!({ "key": "a", "operator": "Equals", "values": ["b"] })), "In or NotIn with values"),
     ] {
         let error = scene.edit_issuer(spec.clone()).await.unwrap_err().to_string();
         assert!(error.contains(message), "{spec}: {error}");
+    }
+    Ok(())
+}
+
+#[tokio::test]
+async fn a_malformed_pattern_is_refused_when_it_is_applied() -> Result<()> {
+    let scene = Scene::new().await?;
+    for field in
+        ["allowedDNSNames", "allowedCommonNames", "allowedURIs", "allowedEmailAddresses", "allowedSubjects"]
+    {
+        for (pattern, cause) in [
+            ("*.example.com", "must be an RE2 expression"),
+            ("^(a", "missing closing )"),
+            ("(?!a)", "must be an RE2 expression"),
+            ("^${NAMESPCE}$", "NAMESPACE|NAME|"),
+            ("^${NAMESPACE$", "NAMESPACE|NAME|"),
+        ] {
+            let error = scene.edit_issuer(json!({ "policy": { field: ["ok", pattern] } })).await.unwrap_err();
+            let error = error.to_string();
+            assert!(error.contains(&format!("spec.policy.{field}")) && error.contains(cause), "{error}");
+        }
+        let valid = [r"^(${NAME}|${SERVICE_ACCOUNT}){1,2}\.${NAMESPACE}\.${CLUSTER_DOMAIN}$", "^a$|^b$", ""];
+        scene.edit_issuer(json!({ "policy": { field: valid } })).await?;
     }
     Ok(())
 }

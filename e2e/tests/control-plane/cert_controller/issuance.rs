@@ -12,7 +12,7 @@ use super::{Scene, key, shared};
 #[tokio::test]
 async fn one_issuance_takes_three_writes_and_describes_itself() -> Result<()> {
     let scene = Scene::new().await?;
-    let status = scene.issue("web", json!({ "commonName": "web", "secretName": "web-tls" })).await?;
+    let status = scene.issue("web", json!({ "commonName": "web.test", "secretName": "web-tls" })).await?;
     scene.events("web", &["Normal Issued"]).await?;
     scene.at_rest().await?;
     assert_eq!(scene.proxy.requests(&scene.path("")).len(), 3);
@@ -69,7 +69,7 @@ async fn every_kind_of_key_passes_strict_verification_and_two_tls_stacks() -> Re
     {
         let name = format!("key-{size}");
         let spec = json!({
-            "dnsNames": ["*.web.test", "bücher.test"], "ipAddresses": ["10.0.0.1"], "uris": ["spiffe://test/web"],
+            "dnsNames": ["*.web.test", "bücher.test"], "ipAddresses": ["10.0.0.1"], "uris": [format!("spiffe://test/ns/{}/sa/web", scene.name)],
             "emailAddresses": ["ops@web.test"], "privateKey": { "algorithm": algorithm, "size": size },
         });
         scene.issue(&name, spec).await?;
@@ -136,7 +136,7 @@ async fn the_key_is_kept_only_under_never_and_while_it_fits() -> Result<()> {
     ] {
         let before = scene.identity("web").await?.key;
         scene
-            .edit("web", json!({ "privateKey": private_key, "commonName": format!("take {revision}") }))
+            .edit("web", json!({ "privateKey": private_key, "commonName": format!("take-{revision}.test") }))
             .await?;
         scene.revision("web", revision).await?;
         assert_eq!(scene.identity("web").await?.key == before, kept, "{private_key}");

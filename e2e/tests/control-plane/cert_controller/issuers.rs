@@ -22,7 +22,8 @@ async fn the_status_describes_the_ca_until_the_issuer_is_wrong() -> Result<()> {
     assert_eq!(json!([profiles[1]["name"], profiles[2]]), json!(["peer", null]));
 
     for (spec, reason, cause) in [
-        (json!({ "policy": { "allowedURIs": ["("] } }), "InvalidPolicy", "allowedURIs[0]"),
+        // The API server admits this expression, which compiles to more than the controller's limit.
+        (json!({ "policy": { "allowedURIs": [r"\pL{1000}"] } }), "InvalidPolicy", "allowedURIs[0]"),
         (json!({ "profiles": ["peer", "gold"] }), "ProfileNotFound", "gold"),
     ] {
         scene.edit_issuer(spec).await?;

@@ -12,6 +12,7 @@ mod injection;
 mod issuance;
 mod issuers;
 mod kms;
+mod names;
 mod own_ca;
 mod policy;
 mod process;

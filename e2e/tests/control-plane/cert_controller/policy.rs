@@ -1,7 +1,6 @@
 //! Refusals, and the changes that end them.
 
 use anyhow::Result;
-use e2e::objects;
 use k8s_openapi::api::core::v1::Namespace;
 use kube::Api;
 use serde_json::json;
@@ -63,19 +62,6 @@ async fn a_namespace_label_opens_and_closes_the_issuer() -> Result<()> {
 }
 
 #[tokio::test]
-async fn any_issuers_trust_domain_keeps_spiffe_ids_in_their_namespace() -> Result<()> {
-    let scene = Scene::new().await?;
-    let domain = format!("{}.test", scene.name);
-    let id = |namespace: &str| json!({ "uris": [format!("spiffe://{domain}/ns/{namespace}/sa/web")] });
-    scene.issue("theirs", id("bank")).await?;
-
-    scene.add_issuer(&domain, json!({ "spiffe": { "trustDomain": domain } })).await?;
-
-    assert!(scene.refusal("theirs", "PolicyViolation").await?.starts_with("NameNotAllowed: "));
-    scene.issue("ours", id(&scene.name)).await.map(drop)
-}
-
-#[tokio::test]
 async fn a_name_that_the_profile_rejects_is_tried_once() -> Result<()> {
     let (scene, controller) = (Scene::new().await?, &shared().await?.controller);
     scene.create("web", json!({ "profile": "picky" })).await?;
@@ -130,8 +116,7 @@ async fn ip_ranges_narrow_the_addresses_and_a_wrong_one_is_named() -> Result<()>
 
     scene.edit_issuer(ranges(&["10.0.0.0/8"])).await?;
     scene.revision("outside", 1).await?;
-    scene.edit_issuer(ranges(&["10.0.0.0/8", "10.0.0.1"])).await?;
-    let issuer = objects::ready_reason(&scene.issuers, &scene.name, "InvalidPolicy").await?;
-    assert!(objects::condition(&issuer, "Ready")["message"].as_str().unwrap().contains("allowedIPRanges[1]"));
+    let error = scene.edit_issuer(ranges(&["10.0.0.0/8", "10.0.0.1"])).await.unwrap_err().to_string();
+    assert!(error.contains("spec.policy.allowedIPRanges") && error.contains("must be a CIDR"), "{error}");
     Ok(())
 }

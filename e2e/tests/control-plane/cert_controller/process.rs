@@ -99,7 +99,7 @@ async fn a_missing_crd_or_right_is_named_and_waited_for() -> Result<()> {
 }
 
 #[tokio::test]
-async fn the_default_issuer_is_applied_once_and_kept() -> Result<()> {
+async fn the_default_issuer_follows_its_manifest_and_keeps_edits() -> Result<()> {
     let (plane, _turn) = exclusive().await?;
     let (proxy, issuers) = (Proxy::start(plane)?, objects::cluster_issuers(&plane.client()?));
     kubectl(plane, "create clusterrole default-issuer --verb=create,patch --resource=clusterissuers --resource-name=kubeca").await?;
@@ -135,8 +135,32 @@ async fn the_default_issuer_is_applied_once_and_kept() -> Result<()> {
         1
     );
 
+    // An edit survives a restart, and a change of the manifest elsewhere.
+    let edit = async |spec| super::scene::patch(&issuers, "kubeca", json!({ "spec": spec })).await;
+    let spec_after = async |manifest: &str, want: Value| {
+        let controller = launch(manifest).arg("-enable-leader-election=false").start().await?;
+        becomes("the issuer's spec", want, || async {
+            let spec = issuers.get("kubeca").await?.data["spec"].take();
+            Ok(json!([spec["defaultProfile"], spec["policy"]["allowedEmailAddresses"], spec["caBundle"]]))
+        })
+        .await?;
+        controller.terminate().await
+    };
+    edit(json!({ "policy": { "allowedEmailAddresses": ["edited"] }, "caBundle": null })).await?;
+    spec_after(&manifest, json!(["peer-24h", ["edited"], null])).await?;
+    let changed = manifest.replace("defaultProfile: peer-24h", "defaultProfile: server-24h");
+    spec_after(&changed, json!(["server-24h", ["edited"], null])).await?;
+
+    // Releases that kept no record applied the manifest like this.
+    let file = plane.write_file("earlier.yaml", &changed)?;
+    let apply = "apply --server-side --force-conflicts --field-manager=cert-controller -f";
+    plane.kubectl(&[&Vec::from_iter(apply.split(' '))[..], &[file.to_str().unwrap()]].concat()).await?;
+    edit(json!({ "policy": { "allowedEmailAddresses": ["again"] } })).await?;
+    let without_bundle = manifest.split_once("  caBundle:").unwrap().0;
+    spec_after(without_bundle, json!(["peer-24h", ["again"], null])).await?;
+
     // As in a rollout: the replica with the wrong manifest is only a standby.
-    let old = launch(&manifest).start().await?;
+    let old = launch(without_bundle).start().await?;
     becomes("the old replica leads", json!(true), || leads(&old)).await?;
     let controller = launch(&manifest.replace("allowedURIs", "allowedUris")).spawn().await?;
     controller.wait_until_unready("allowedUris").await?;

@@ -54,14 +54,14 @@ async fn a_subject_is_issued_only_as_far_as_policy_allows() -> Result<()> {
         "organizations": [scene.name], "organizationalUnits": ["b, O=admins", "a"], "countries": ["DE"],
         "provinces": ["Bayern"], "localities": ["München"],
     });
-    scene.create("web", json!({ "commonName": "web", "subject": fields })).await?;
+    scene.create("web", json!({ "commonName": "web.test", "subject": fields })).await?;
     assert!(scene.refusal("web", "PolicyViolation").await?.starts_with("NameNotAllowed: subject \"C=DE\""));
 
     scene
         .edit_issuer(json!({ "policy": { "allowedSubjects": ["^O=${NAMESPACE}$", "^(OU|C|ST|L)="] } }))
         .await?;
     scene.revision("web", 1).await?;
-    let want = format!("C=DE/ST=Bayern/L=München/O={}/OU=b, O=admins/OU=a/CN=web", scene.name);
+    let want = format!("C=DE/ST=Bayern/L=München/O={}/OU=b, O=admins/OU=a/CN=web.test", scene.name);
     assert_eq!(subject(&scene).await?, want);
     verify_strict(&scene.identity("web").await?).await?;
 
@@ -71,7 +71,7 @@ async fn a_subject_is_issued_only_as_far_as_policy_allows() -> Result<()> {
 
     scene.edit("web", json!({ "subject": null })).await?;
     scene.revision("web", 2).await?;
-    assert_eq!(subject(&scene).await?, "CN=web");
+    assert_eq!(subject(&scene).await?, "CN=web.test");
     Ok(())
 }
 

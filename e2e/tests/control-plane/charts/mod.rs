@@ -152,10 +152,46 @@ async fn wrong_values_are_refused_by_name() -> Result<()> {
         (json!({ "podSigner": { "domains": ["internal"] } }), "domains"),
         (json!({ "csrSigner": { "signers": ["a.b/*"], "approve": "off" } }), "must be enforce"),
         (issuer(json!({ "profiles": ["server"] })), "must be one of"),
+        (issuer(json!({ "policy": { "allowedDNSNames": ["*.example.com"] } })), "is not an RE2 expression"),
+        (issuer(json!({ "policy": { "allowedCommonNames": ["${NAMESPCE}"] } })), "has a placeholder besides"),
         (issuer(json!({ "spiffe": null })), "set defaultIssuer.spec.spiffe.trustDomain"),
     ] {
         let error = render("a", &values).await.unwrap_err().to_string();
         assert!(error.contains(named), "{values}: {error}");
+    }
+    Ok(())
+}
+
+#[tokio::test]
+async fn patterns_in_values_are_added_to_the_default_ones() -> Result<()> {
+    let policy = async |keeps_defaults: Value, policy: Value| {
+        let values = json!({ "defaultIssuer": { "keepDefaultPatterns": keeps_defaults, "spec": { "policy": policy } } });
+        let objects = objects_for(values).await?;
+        let issuer = first(&objects, "ConfigMap")["data"]["default-issuer.yaml"].as_str().unwrap();
+        anyhow::Ok(manifests::parse(issuer)?[0]["spec"]["policy"].take())
+    };
+    // The template repeats the patterns of values.yaml, so the two must not differ.
+    let default = policy(json!(false), json!({})).await?;
+    assert_eq!(policy(json!(true), json!({})).await?, default);
+
+    let added = json!({ "allowedDNSNames": ["a"], "allowedURIs": ["b"], "allowedCommonNames": ["c"] });
+    // `helm upgrade --reuse-values` leaves the switch unset.
+    let merged = policy(Value::Null, added.clone()).await?;
+    let hosts = &default["allowedDNSNames"];
+    assert_eq!(merged["allowedDNSNames"], json!([hosts[0], hosts[1], "a"]));
+    assert_eq!(merged["allowedURIs"], json!([default["allowedURIs"][0], "b"]));
+    assert_eq!(
+        merged["allowedCommonNames"],
+        json!([hosts[0], hosts[1], "^[A-Za-z0-9._-]+@${NAMESPACE}$", "c"])
+    );
+
+    let narrowed = json!({ "allowedDNSNames": [], "allowedURIs": ["/sa/${SERVICE_ACCOUNT}$"] });
+    for (keeps_defaults, given) in [(false, added), (true, narrowed)] {
+        let rendered = policy(json!(keeps_defaults), given.clone()).await?;
+        assert!(
+            given.as_object().unwrap().iter().all(|(field, list)| rendered[field] == *list),
+            "{rendered}"
+        );
     }
     Ok(())
 }

@@ -1,11 +1,14 @@
 //! The pod signer, asked by hand.
 
 use anyhow::Result;
+use e2e::authority::Credential;
+use e2e::postgres::Postgres;
 use e2e::{Controller, Fault, Proxy, Rule, node, tls};
 use jiff::SignedDuration;
+use kube::ResourceExt;
 use serde_json::json;
 
-use super::requester::{Requester, lifetime};
+use super::requester::{Requester, csr_for_key, lifetime};
 use super::scene::{Scene, apis};
 use crate::clusters::exclusive;
 
@@ -82,6 +85,62 @@ async fn a_stateful_pods_first_leaf_has_its_own_name_and_not_its_siblings() -> R
 }
 
 #[tokio::test]
+async fn a_pod_logs_in_to_postgres_by_the_common_name_of_its_volume() -> Result<()> {
+    let scene = Scene::new().await?;
+    let (_signer, agent) = (scene.signer().await?, Requester::agent(&scene, &scene.name).await?);
+    let asking = |common_name: &str| {
+        let annotations =
+            json!({ "podcert.kubetrust.io/common-name": common_name, "podcert.kubetrust.io/services": "db" });
+        json!({ "userAnnotations": annotations.to_string() })
+    };
+    scene.service("db", json!({ "selector": { "app": "web" } })).await?;
+    let pod = scene.pod("web", asking("${SERVICE_ACCOUNT}@${NAMESPACE}")).await?;
+    let volume = format!("podcert://{}/web/{}/id", scene.name, pod.uid().unwrap());
+    let key = Credential::root("key")?.key;
+    let request = agent.send("csr", csr_for_key(&key, &scene.signer_name("peer"), &[], &[&volume])?).await?;
+    let identity = tls::Identity {
+        chain: [request.leaf().await?.to_pem()?, scene.ca.certificate_pem()?].concat(),
+        key: key.private_key_to_pem_pkcs8()?,
+        roots: scene.root.certificate_pem()?,
+    };
+
+    let (host, role) = (format!("db.{}.svc", scene.name), format!("default@{}", scene.name));
+    let postgres = Postgres::start(scene.plane, &identity, &role).await?;
+    assert_eq!(postgres.query(&host, &role, &identity, "SELECT current_user").await?, role);
+
+    let mut thief = scene.manifest("thief", asking("default@bank"));
+    thief["metadata"]["labels"]["app"] = json!("web");
+    let thief = node::create_pod(scene.plane, &thief).await?;
+    for api in apis().await? {
+        assert_eq!(agent.ask(api, &pod).await?.leaf().await?.subject_name().entries().count(), 1);
+        let refusal = agent.ask(api, &thief).await?.refused("Denied NameNotAllowed").await?;
+        assert!(refusal.contains("allowedCommonNames"), "{refusal}");
+    }
+    Ok(())
+}
+
+#[tokio::test]
+async fn a_newer_issuer_changes_what_pods_get_only_by_its_priority() -> Result<()> {
+    let scene = Scene::new().await?;
+    let pod = scene.pod("web", json!({})).await?;
+    // Times of creation are whole seconds.
+    tokio::time::sleep(std::time::Duration::from_secs(1)).await;
+    for (priority, trust_domain) in [(0, "td"), (1, "newer")] {
+        let issuer = json!({
+            "apiVersion": "kubeca.effectivesecurity/v1alpha1",
+            "kind": "ClusterIssuer",
+            "metadata": { "name": format!("a-{}", scene.name) },
+            "spec": { "issuerLabel": scene.domain, "spiffe": { "trustDomain": "newer" }, "priority": priority },
+        });
+        scene.plane.apply(&issuer.to_string()).await?;
+        let (_signer, agent) = (scene.signer().await?, Requester::agent(&scene, &scene.name).await?);
+        let leaf = agent.ask("csr", &pod).await?.leaf().await?;
+        assert_eq!(tls::names(&leaf), [format!("spiffe://{trust_domain}/ns/{}/sa/default", scene.name)]);
+    }
+    Ok(())
+}
+
+#[tokio::test]
 async fn what_can_heal_leaves_the_request_pending_until_it_has() -> Result<()> {
     for api in apis().await? {
         let scene = Scene::new().await?;
@@ -102,7 +161,7 @@ async fn what_can_heal_leaves_the_request_pending_until_it_has() -> Result<()> {
         };
 
         says("no ClusterIssuer has the issuerLabel").await?;
-        scene.set_issuer(json!({ "policy": { "allowedURIs": ["("] } })).await?;
+        scene.set_issuer(json!({ "policy": { "allowedURIs": [r"\pL{1000}"] } })).await?;
         says("is not ready").await?;
         scene.set_issuer(json!({})).await?;
         says("there is no Service late").await?;

@@ -7,6 +7,7 @@ use kube::{Api, Client, ResourceExt};
 use openssl::asn1::{Asn1Object, Asn1OctetString};
 use openssl::base64::{decode_block, encode_block};
 use openssl::hash::MessageDigest;
+use openssl::pkey::{PKey, Private};
 use openssl::sign::Signer;
 use openssl::stack::Stack;
 use openssl::x509::extension::SubjectAlternativeName;
@@ -72,12 +73,20 @@ impl<'a> Requester<'a> {
 
 /// A CertificateSigningRequest for DNS names, addresses and URIs. `ext:OID` among them is an extension.
 pub(super) fn csr(signer: &str, subject: &[(&str, &str)], names: &[&str]) -> Result<Value> {
-    let key = e2e::authority::Credential::root("key")?.key;
+    csr_for_key(&e2e::authority::Credential::root("key")?.key, signer, subject, names)
+}
+
+pub(super) fn csr_for_key(
+    key: &PKey<Private>,
+    signer: &str,
+    subject: &[(&str, &str)],
+    names: &[&str],
+) -> Result<Value> {
     let (mut request, mut name, mut list) =
         (X509Req::builder()?, X509Name::builder()?, SubjectAlternativeName::new());
     subject.iter().try_for_each(|(field, value)| name.append_entry_by_text(field, value))?;
     request.set_subject_name(&name.build())?;
-    request.set_pubkey(&key)?;
+    request.set_pubkey(key)?;
     let mut extensions = Stack::new()?;
     for oid in names.iter().filter_map(|name| name.strip_prefix("ext:")) {
         let (oid, null) = (Asn1Object::from_str(oid)?, Asn1OctetString::new_from_bytes(&[5, 0])?);
@@ -92,7 +101,7 @@ pub(super) fn csr(signer: &str, subject: &[(&str, &str)], names: &[&str]) -> Res
     }
     extensions.push(list.build(&request.x509v3_context(None))?)?;
     request.add_extensions(&extensions)?;
-    request.sign(&key, MessageDigest::sha256())?;
+    request.sign(key, MessageDigest::sha256())?;
     let request = encode_block(&request.build().to_pem()?);
     let spec = json!({ "signerName": signer, "usages": ["digital signature"], "request": request });
     Ok(json!({ "metadata": { "generateName": "by-hand-" }, "spec": spec }))

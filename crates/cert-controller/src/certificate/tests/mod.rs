@@ -65,7 +65,7 @@ fn each_trigger_fires_and_then_settles() {
         (json!({ "secret": { "data": foreign } }), "CAChanged"),
         (spec(json!({ "dnsNames": ["web.shop", "more.shop"] })), "SpecChanged"),
         (spec(json!({ "dnsNames": null, "uris": [" WEB.shop ", "web.shop"] })), "keep"),
-        (spec(json!({ "commonName": "web" })), "SpecChanged"),
+        (spec(json!({ "commonName": "web@shop" })), "SpecChanged"),
         (spec(json!({ "commonName": "" })), "keep"),
         (spec(json!({ "privateKey": { "size": 384 } })), "SpecChanged"),
         (spec(json!({ "privateKey": { "rotationPolicy": "Never" }, "renewBefore": "1h" })), "keep"),

@@ -50,7 +50,7 @@ impl World {
             issuer: part("issuer").map(|spec| Arc::new(issuer(spec))),
             namespace: Arc::default(),
             services: BTreeMap::from([(Key::new("shop", "db"), service)]),
-            trust_domains: Vec::new(),
+            directory: &crate::testing::FixedDirectory,
             authority: Arc::new(AUTHORITY.clone()),
             account: None,
             cluster_domain: "cluster.local",

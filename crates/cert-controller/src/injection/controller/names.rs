@@ -20,7 +20,7 @@ pub(super) fn allowed(seen: &Observed<'_>, wish: &Wish) -> Option<Names> {
         account: Some(&seen.pod.account),
         namespace_labels: &seen.namespace.labels,
         cluster_domain: seen.cluster_domain,
-        trust_domains: &seen.trust_domains,
+        directory: seen.directory,
     };
     let judge = offer.policy.admit(&requester).ok()?;
     let is_allowed = |name: &Name| {
@@ -62,8 +62,7 @@ fn derived<'a>(seen: &'a Observed<'_>) -> impl Iterator<Item = Name> + 'a {
         .map(ToString::to_string)
         .flat_map(move |ip| [format!("{}.{namespace}.pod.{domain}", ip.replace(['.', ':'], "-")), ip]);
     let by_service = seen.services.iter().flat_map(move |(name, service)| {
-        let addresses = service.cluster_ips.iter().chain(&service.external_names).cloned();
-        in_cluster(name.name()).into_iter().chain(addresses)
+        in_cluster(name.name()).into_iter().chain(service.cluster_ips.iter().cloned())
     });
     let own =
         identity.into_iter().chain(pod.host.as_deref().into_iter().flat_map(in_cluster)).chain(by_address);

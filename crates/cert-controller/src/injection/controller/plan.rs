@@ -15,6 +15,7 @@ use crate::ca::Authority;
 use crate::certificate::Declared;
 use crate::cluster::{Namespace, Service};
 use crate::issuer::Issuer;
+use crate::issuer::policy::Directory;
 
 /// All that the decision depends on.
 pub(super) struct Observed<'a> {
@@ -26,7 +27,7 @@ pub(super) struct Observed<'a> {
     pub(super) namespace: Arc<Namespace>,
     /// Those whose selector matches the Pod.
     pub(super) services: Vec<(Key, Arc<Service>)>,
-    pub(super) trust_domains: Vec<String>,
+    pub(super) directory: &'a dyn Directory,
     pub(super) authority: Arc<Authority>,
     pub(super) cluster_domain: &'a str,
     /// Whether the admission policy is in force, or waived. Otherwise the Pod's node may have written the wish.

@@ -119,14 +119,13 @@ fn subject(seen: &Observed<'_>) -> Subject {
 fn observe<'a>(context: &'a Context, key: &'a Key) -> Option<Observed<'a>> {
     let (cluster, pod) = (&context.cluster, context.pods.cache.get(key)?);
     let wish = pod.wish.as_ref().ok();
-    let issuers = cluster.issuers.all();
     Some(Observed {
         key,
         certificate: wish.and_then(|wish| cluster.certificates.get(&wish.certificate)),
         issuer: wish.and_then(|wish| cluster.issuers.get(&Key::global(&wish.issuer))),
         namespace: cluster.namespaces.get(&Key::global(key.namespace())).filter(|it| !it.terminating)?,
         services: cluster.services.select_in(key.namespace(), |service| service.matches(&pod.labels)),
-        trust_domains: issuers.iter().filter_map(|(_, it)| it.trust_domain().map(str::to_owned)).collect(),
+        directory: &**cluster,
         authority: context.authority(),
         cluster_domain: &context.cluster_domain,
         trusts_annotations: context.pods.lapse().is_none(),

@@ -1,5 +1,6 @@
 //! Who may ask an issuer for which names.
 
+mod cluster_names;
 mod rules;
 mod spiffe;
 #[cfg(test)]
@@ -15,6 +16,7 @@ use k8s_openapi::apimachinery::pkg::apis::meta::v1::LabelSelector;
 use kube::core::{Selector, SelectorExt};
 use pki::{Name, Names};
 
+pub(crate) use self::cluster_names::Directory;
 use self::rules::{Bound, Rules};
 
 /// A policy that has been checked.
@@ -23,6 +25,7 @@ pub(crate) struct Policy {
     namespaces: Selector,
     pub(crate) max_duration: Option<SignedDuration>,
     dns_names: Option<Rules>,
+    common_names: Option<Rules>,
     uris: Option<Rules>,
     email_addresses: Option<Rules>,
     subjects: Option<Rules>,
@@ -38,8 +41,7 @@ pub(crate) struct Requester<'a> {
     pub(crate) account: Option<&'a str>,
     pub(crate) namespace_labels: &'a BTreeMap<String, String>,
     pub(crate) cluster_domain: &'a str,
-    /// Those of all ClusterIssuers, since several may share a root.
-    pub(crate) trust_domains: &'a [String],
+    pub(crate) directory: &'a dyn Directory,
 }
 
 #[derive(Debug, PartialEq, thiserror::Error)]
@@ -53,7 +55,19 @@ pub(crate) enum Violation {
     )]
     Name { kind: &'static str, name: String, field: &'static str },
     #[error(
-        "NameNotAllowed: URI {uri:?} is not this namespace's; a SPIFFE ID in that trust domain must start with {prefix}"
+        "NameNotAllowed: {kind} {name:?} is one of the cluster's own, and not this namespace's; remove it, or have \
+         the issuer's policy.{field} list it"
+    )]
+    ForeignName { kind: &'static str, name: String, field: &'static str },
+    #[error(
+        "NameNotAllowed: common name {name:?} is not allowed, since servers read it as a user name; use \
+         <user>@{namespace} or a full host name that the issuer signs, or have the issuer's \
+         policy.allowedCommonNames allow it for this namespace alone"
+    )]
+    CommonName { name: String, namespace: String },
+    #[error(
+        "NameNotAllowed: URI {uri:?} is not this namespace's; start it with {prefix}, or have the issuer's \
+         policy.allowedURIs allow it"
     )]
     ForeignSpiffeId { uri: String, prefix: String },
 }
@@ -72,6 +86,7 @@ impl Policy {
                 .unwrap_or_default(),
             max_duration: max_duration.map_err(|why| format!("spec.policy.maxDuration: {why}"))?,
             dns_names: rules("allowedDNSNames", &spec.allowed_dns_names)?,
+            common_names: rules("allowedCommonNames", &spec.allowed_common_names)?,
             uris: rules("allowedURIs", &spec.allowed_uris)?,
             email_addresses: rules("allowedEmailAddresses", &spec.allowed_email_addresses)?,
             subjects: rules("allowedSubjects", &spec.allowed_subjects)?,
@@ -105,11 +120,17 @@ impl Policy {
                 selector: self.namespaces.to_string(),
             });
         }
-        let [dns_names, uris, email_addresses, subjects] =
-            [&self.dns_names, &self.uris, &self.email_addresses, &self.subjects]
-                .map(|rules| rules.as_ref().map(|rules| rules.bind(who)));
-        let (denies_ips, ip_ranges) = (self.denies_ips, self.ip_ranges.as_deref());
-        Ok(Judge { who, dns_names, uris, email_addresses, subjects, denies_ips, ip_ranges })
+        let bind = |rules: &'a Option<Rules>| rules.as_ref().map(|rules| rules.bind(who));
+        Ok(Judge {
+            who,
+            dns_names: bind(&self.dns_names),
+            common_names: bind(&self.common_names),
+            uris: bind(&self.uris),
+            email_addresses: bind(&self.email_addresses),
+            subjects: bind(&self.subjects),
+            denies_ips: self.denies_ips,
+            ip_ranges: self.ip_ranges.as_deref(),
+        })
     }
 }
 
@@ -117,6 +138,7 @@ impl Policy {
 pub(crate) struct Judge<'a> {
     who: &'a Requester<'a>,
     dns_names: Option<Bound<'a>>,
+    common_names: Option<Bound<'a>>,
     uris: Option<Bound<'a>>,
     email_addresses: Option<Bound<'a>>,
     subjects: Option<Bound<'a>>,
@@ -130,7 +152,34 @@ impl Judge<'_> {
     }
 
     pub(crate) fn check_common_name(&self, name: &str) -> Result<(), Violation> {
-        apply(self.dns_names.as_ref(), "common name", name)
+        if self.common_names.is_some() {
+            return apply(self.common_names.as_ref(), "common name", name);
+        }
+        if self.is_own_user(name) || self.is_allowed_host(name) {
+            return Ok(());
+        }
+        Err(Violation::CommonName {
+            name: name.to_owned(),
+            namespace: self.who.object.namespace().to_owned(),
+        })
+    }
+
+    /// Whether it is `<user>@<namespace>`. No namespace has `@` in its name, so no two share such a name.
+    fn is_own_user(&self, common_name: &str) -> bool {
+        common_name.split_once('@').is_some_and(|(user, namespace)| {
+            namespace == self.who.object.namespace()
+                && !user.is_empty()
+                && user.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"._-".contains(&byte))
+        })
+    }
+
+    /// Whether it repeats a name that the issuer would sign. A single word is a user name, whatever the DNS rules say.
+    fn is_allowed_host(&self, common_name: &str) -> bool {
+        match Name::parse(common_name) {
+            Ok(Name::Dns(host)) if !host.contains('.') && host != "localhost" => false,
+            Ok(Name::Email(_)) | Err(_) => false,
+            Ok(name) => name.to_string().eq_ignore_ascii_case(common_name) && self.check(&name).is_ok(),
+        }
     }
 
     /// Checks one part of a subject, such as `O=shop`. Servers read these as groups, so each needs a rule.
@@ -143,9 +192,9 @@ impl Judge<'_> {
 
     pub(crate) fn check(&self, name: &Name) -> Result<(), Violation> {
         match name {
-            Name::Dns(name) => apply(self.dns_names.as_ref(), "DNS name", name),
+            Name::Dns(name) => self.check_dns_name(name),
             Name::Uri(uri) if self.uris.is_some() => apply(self.uris.as_ref(), "URI", uri),
-            Name::Uri(uri) => spiffe::check(uri, self.who.object.namespace(), self.who.trust_domains),
+            Name::Uri(uri) => spiffe::check(uri, self.who.object.namespace()),
             Name::Email(address) => apply(self.email_addresses.as_ref(), "email address", address),
             Name::Ip(ip) if self.denies_ips => {
                 Err(Violation::Name { kind: "IP address", name: ip.to_string(), field: "allowIPAddresses" })
@@ -153,8 +202,33 @@ impl Judge<'_> {
             Name::Ip(ip) if self.ip_ranges.is_some_and(|all| !all.iter().any(|it| it.contains(ip))) => {
                 Err(Violation::Name { kind: "IP address", name: ip.to_string(), field: "allowedIPRanges" })
             }
+            Name::Ip(ip) if self.ip_ranges.is_none() && cluster_names::is_foreign_address(ip, self.who) => {
+                Err(Violation::ForeignName {
+                    kind: "IP address",
+                    name: ip.to_string(),
+                    field: "allowedIPRanges",
+                })
+            }
             Name::Ip(_) => Ok(()),
         }
+    }
+
+    fn check_dns_name(&self, name: &str) -> Result<(), Violation> {
+        apply(self.dns_names.as_ref(), "DNS name", name)?;
+        let is_api_server = cluster_names::is_api_server(name, self.who.cluster_domain);
+        let is_foreign = match &self.dns_names {
+            // A rule that gives each namespace its own names does not mean to give the API server's to `default`.
+            Some(rules) => is_api_server && !rules.allow_in_any_namespace(name),
+            None => is_api_server || cluster_names::is_foreign_host(name, self.who),
+        };
+        if is_foreign {
+            return Err(Violation::ForeignName {
+                kind: "DNS name",
+                name: name.to_owned(),
+                field: "allowedDNSNames",
+            });
+        }
+        Ok(())
     }
 }
 

@@ -48,9 +48,19 @@ impl Bound<'_> {
         self.rules.field
     }
 
-    /// A rule that a long name pushes past the size limit allows nothing.
     pub(super) fn allow(&self, name: &str) -> bool {
-        self.rules.expressions.iter().zip(&self.patterns).any(|(expression, pattern)| {
+        self.any_matches(name, |_| true)
+    }
+
+    /// Whether a rule without `${NAMESPACE}` allows the name.
+    pub(super) fn allow_in_any_namespace(&self, name: &str) -> bool {
+        self.any_matches(name, |expression| !expression.contains("${NAMESPACE}"))
+    }
+
+    /// A rule that a long name pushes past the size limit allows nothing.
+    fn any_matches(&self, name: &str, counts: impl Fn(&str) -> bool) -> bool {
+        let rules = self.rules.expressions.iter().zip(&self.patterns);
+        rules.filter(|(expression, _)| counts(expression)).any(|(expression, pattern)| {
             let pattern = pattern.get_or_init(|| compile(expression, self.values, self.account).ok());
             pattern.as_ref().is_some_and(|pattern| pattern.matches(name))
         })

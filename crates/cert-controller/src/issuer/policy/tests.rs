@@ -1,6 +1,7 @@
 use serde_json::{Value, json};
 
 use super::*;
+use crate::testing::FixedDirectory;
 
 fn policy(spec: &Value) -> Result<Policy, String> {
     Policy::new(serde_json::from_value::<Option<kubeca::Policy>>(spec.clone()).unwrap().as_ref())
@@ -8,12 +9,16 @@ fn policy(spec: &Value) -> Result<Policy, String> {
 
 /// The violation, if any, when Certificate `shop/web.v1` asks for `names`.
 fn check(spec: &Value, common_name: Option<&str>, names: &[&str]) -> Option<String> {
+    check_in("shop", spec, common_name, names)
+}
+
+fn check_in(namespace: &str, spec: &Value, common_name: Option<&str>, names: &[&str]) -> Option<String> {
     let who = Requester {
-        object: &Key::new("shop", "web.v1"),
+        object: &Key::new(namespace, "web.v1"),
         account: None,
         namespace_labels: &BTreeMap::from([("tier".to_owned(), "prod".to_owned())]),
         cluster_domain: "cluster.local",
-        trust_domains: &["other.example".to_owned(), "td".to_owned()],
+        directory: &FixedDirectory,
     };
     let names = names.iter().map(|name| Name::parse(name).unwrap()).collect();
     policy(spec).unwrap().check(&who, common_name, &names).err().map(|violation| violation.to_string())
@@ -57,13 +62,111 @@ fn each_name_needs_one_matching_rule() {
 }
 
 #[test]
+fn without_rules_the_clusters_names_stay_in_their_namespace() {
+    let own = "web web.shop web-0.web.shop web.shop.svc *.shop.svc *.web.shop.svc.cluster.local bank.shop.svc \
+        10-0-0-1.shop.pod.cluster.local web.shop.svc.clusterset.local 10.96.0.4";
+    let outside = "localhost example.com *.example.com www.example.dev db.bank.example.com db.bank.svc.example.com \
+        db.bank.svc.mycluster.local 192.0.2.1";
+    let foreign = "db.bank.svc DB.Bank.SVC db.bank.svc.cluster.local db.absent.svc shop.bank.svc db.shop-2.svc \
+        db-0.db.bank.svc web.shop.svc.bank.svc _pg._tcp.db.bank.svc.cluster.local db.bank.svc.clusterset.local \
+        *.bank.svc *.db.bank.svc *.svc *.svc.cluster.local *.pod.cluster.local *.cluster.local bank.svc.cluster.local \
+        10-0-0-1.bank.pod 10-0-0-1.bank.pod.cluster.local db.bank *.bank new-0.new.bank *.db.bank db.dev db-0.db.dev \
+        kubeca-webhook.kubetrust-cert-controller.svc db\u{3002}bank\u{3002}svc kubernetes kubernetes.default \
+        kubernetes.default.svc.cluster.local 10.96.0.1 10.96.0.2 ::ffff:10.96.0.2";
+    for spec in [json!(null), json!({ "allowIPAddresses": true })] {
+        for name in own.split(' ').chain(outside.split(' ')) {
+            assert_eq!(check(&spec, None, &[name]), None, "{name}");
+        }
+        for name in foreign.split(' ') {
+            let violation = check(&spec, None, &[name]).unwrap_or_default();
+            assert!(violation.contains("not this namespace's"), "{name}: {violation}");
+        }
+    }
+    let rules =
+        json!({ "allowedDNSNames": [".*"], "allowIPAddresses": true, "allowedIPRanges": ["10.96.0.0/16"] });
+    assert_eq!(check(&rules, None, &Vec::from_iter(foreign.split(' '))), None);
+}
+
+#[test]
+fn another_cluster_domain_is_confined_too() {
+    let who = Requester {
+        object: &Key::new("shop", "web"),
+        account: None,
+        namespace_labels: &BTreeMap::new(),
+        cluster_domain: "k8s.example.com",
+        directory: &FixedDirectory,
+    };
+    for (name, is_foreign) in [
+        ("web.shop.svc.k8s.example.com", false),
+        ("www.example.com", false),
+        ("db.bank.svc.k8s.example.com", true),
+        ("db.bank.svc.cluster.local", true),
+    ] {
+        assert_eq!(cluster_names::is_foreign_host(name, &who), is_foreign, "{name}");
+    }
+}
+
+#[test]
+fn the_api_servers_names_are_not_those_of_the_namespace_default() {
+    let rules = |rule: &str| json!({ "allowedDNSNames": [rule] });
+    for (spec, name, allowed) in [
+        (json!(null), "web.default.svc", true),
+        (json!(null), "kubernetes.default.svc", false),
+        (json!(null), "10.96.0.1", false),
+        (rules(r"\.${NAMESPACE}\.svc$"), "kubernetes.default.svc", false),
+        (rules(r"^kubernetes\.default\.svc$"), "kubernetes.default.svc", true),
+    ] {
+        assert_eq!(check_in("default", &spec, None, &[name]).is_none(), allowed, "{spec} {name}");
+    }
+}
+
+#[test]
+fn a_common_name_includes_the_namespace_unless_a_rule_says_otherwise() {
+    let open = json!(null);
+    let widened = json!({ "allowedDNSNames": [r"\.${NAMESPACE}\.svc$", "^app$"] });
+    let listed = json!({ "allowedCommonNames": ["^${NAMESPACE}_[a-z]+$"], "allowedDNSNames": [] });
+    for (spec, name, allowed) in [
+        (&open, "app@shop", true),
+        (&open, "Web.shop.svc", true),
+        (&open, "www.example.com", true),
+        (&open, "spiffe://td/ns/shop/sa/web", true),
+        (&open, "postgres", false),
+        (&open, "system:kube-scheduler", false),
+        (&open, "app@bank", false),
+        (&open, "app@bank@shop", false),
+        (&open, "app@bank,CN=x@shop", false),
+        (&open, "@shop", false),
+        (&open, "app@example.com", false),
+        (&open, "DB.bank.svc", false),
+        (&open, "db.bank.svc.", false),
+        (&open, " web.shop.svc", false),
+        (&open, "*.bank.svc", false),
+        (&open, "spiffe://td/ns/bank/sa/web", false),
+        (&widened, "app@shop", true),
+        (&widened, "web.shop.svc", true),
+        (&widened, "app", false),
+        (&widened, "www.example.com", false),
+        (&listed, "shop_app", true),
+        (&listed, "bank_app", false),
+        (&listed, "app@shop", false),
+        (&json!({ "allowedCommonNames": [] }), "web.shop.svc", false),
+    ] {
+        let violation = check(spec, Some(name), &[]);
+        assert_eq!(violation.is_none(), allowed, "{spec} {name}");
+        let names_its_field =
+            |text: String| text.contains("allowedCommonNames") && !text.contains("allowedDNSNames");
+        assert!(violation.is_none_or(names_its_field), "{spec} {name}");
+    }
+}
+
+#[test]
 fn a_subject_needs_a_rule_even_without_a_policy() {
     let who = Requester {
         object: &Key::new("shop", "web"),
         account: None,
         namespace_labels: &BTreeMap::new(),
         cluster_domain: "cluster.local",
-        trust_domains: &[],
+        directory: &FixedDirectory,
     };
     let own = json!({ "allowedSubjects": ["^C=DE$", "^O=${NAMESPACE}$"] });
     for (spec, part, allowed) in [
@@ -102,7 +205,9 @@ fn violations_come_in_a_fixed_order() {
 fn without_uri_rules_a_spiffe_id_stays_in_its_namespace() {
     for (uri, allowed) in [
         ("spiffe://td/ns/shop/sa/web", true),
-        ("spiffe://unknown/ns/bank/sa/web", true),
+        ("spiffe://other.example/ns/shop/sa/web", true),
+        ("spiffe://td/web", false),
+        ("spiffe://TD/ns/shop/sa/web", false),
         ("https://td/ns/bank", true),
         ("spiffe://td/ns/bank/sa/web", false),
         ("spiffe://other.example/ns/bank/sa/web", false),
@@ -131,6 +236,7 @@ fn a_wrong_policy_names_its_field() {
         (json!({ "allowedDNSNames": ["ok", "*.example"] }), "allowedDNSNames[1] is not a valid RE2"),
         (json!({ "allowedURIs": ["${NAMESPCE}"] }), "${NAMESPCE} is not"),
         (json!({ "allowedEmailAddresses": vec!["a"; 257] }), "at most 256"),
+        (json!({ "allowedCommonNames": ["("] }), "allowedCommonNames[0] is not a valid RE2"),
         (json!({ "allowedSubjects": ["("] }), "allowedSubjects[0] is not a valid RE2"),
         (
             json!({ "allowedIPRanges": ["::/0", "10.0.0.1"] }),

@@ -9,7 +9,7 @@ use pki::{Name, Names, SigningRequest};
 
 use super::content;
 use crate::ca::Authority;
-use crate::issuer::policy::Requester;
+use crate::issuer::policy::{Directory, Requester};
 use crate::issuer::{Issuer, Offer};
 use crate::signer::surroundings::Surroundings;
 use crate::signer::workload::{Workload, spiffe_id};
@@ -21,6 +21,7 @@ pub(super) struct Observed<'a> {
     /// Those that run as the account.
     pub(super) pods: &'a [Workload],
     pub(super) surroundings: &'a Surroundings,
+    pub(super) directory: &'a dyn Directory,
     pub(super) authority: &'a Authority,
     pub(super) cluster_domain: &'a str,
     pub(super) always_allowed: &'a Names,
@@ -68,7 +69,8 @@ pub(super) fn judge(seen: &Observed<'_>, now: Timestamp) -> Judgement {
 
 /// The shortest `maxDuration` among the issuers that offer the signer's profile.
 pub(super) fn strictest_limit(signer: &Signer, surroundings: &Surroundings) -> Option<SignedDuration> {
-    let offering = surroundings.issuers_on(signer).filter(|(_, issuer)| lists(issuer, &signer.profile));
+    let offering =
+        surroundings.issuers_on(signer).into_iter().filter(|(_, issuer)| lists(issuer, &signer.profile));
     offering.filter_map(|(_, issuer)| issuer.policy.as_ref().ok()?.max_duration).min()
 }
 
@@ -109,7 +111,7 @@ fn check(seen: &Observed<'_>, offer: &Offer<'_>) -> Result<(), String> {
         account: Some(account.name()),
         namespace_labels: &surroundings.namespace.as_ref().ok_or("the namespace does not exist")?.labels,
         cluster_domain: seen.cluster_domain,
-        trust_domains: &surroundings.trust_domains(),
+        directory: seen.directory,
     };
     let by_policy = offer.policy.admit(&who).and_then(|judge| {
         subject.iter().flat_map(|it| &it.common_names).try_for_each(|name| judge.check_common_name(name))?;

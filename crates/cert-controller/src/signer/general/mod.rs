@@ -182,6 +182,7 @@ impl Reconciler {
             account: &account,
             pods: &pods,
             surroundings: &Surroundings::live(client, account.namespace()).await?,
+            directory: &*self.context.cluster,
             authority,
             cluster_domain,
             always_allowed: &self.flags.approve_allowed_names,

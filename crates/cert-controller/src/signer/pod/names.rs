@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use api::podcert::{DNS_NAMES, SERVICES};
+use api::podcert::{COMMON_NAME, DNS_NAMES, SERVICES};
 use common::metadata::is_dns_subdomain;
 use pki::{Chain, Name, Names};
 
@@ -11,6 +11,9 @@ use super::{Objection, Reason};
 use crate::ca::{MAX_NAMES, Profile};
 use crate::issuer::policy::Judge;
 use crate::signer::workload::{Workload, spiffe_id};
+
+/// The limit of X.509.
+const MAX_COMMON_NAME_CHARACTERS: usize = 64;
 
 pub(super) struct Rules<'a> {
     pub(super) chain: &'a Chain,
@@ -38,9 +41,12 @@ pub(super) fn build(
     annotations: &BTreeMap<String, String>,
     rules: &Rules<'_>,
 ) -> Result<Names, Objection> {
-    if let Some(key) = annotations.keys().find(|key| ![SERVICES, DNS_NAMES].contains(&key.as_str())) {
-        return Err(Reason::InvalidUnverifiedUserAnnotations
-            .deny(format!("userAnnotations: {key:?} is unknown; the keys are {SERVICES} and {DNS_NAMES}")));
+    if let Some(key) =
+        annotations.keys().find(|key| ![SERVICES, DNS_NAMES, COMMON_NAME].contains(&key.as_str()))
+    {
+        return Err(Reason::InvalidUnverifiedUserAnnotations.deny(format!(
+            "userAnnotations: {key:?} is unknown; the keys are {SERVICES}, {DNS_NAMES} and {COMMON_NAME}"
+        )));
     }
     let namespace = pod.key.namespace();
     let mut required: Vec<Name> =
@@ -84,13 +90,44 @@ fn entries(list: Option<&String>) -> impl Iterator<Item = &str> {
         .take(MAX_NAMES + 1)
 }
 
-fn requested_name(entry: &str, pod: &Workload, rules: &Rules<'_>) -> Result<Name, Objection> {
-    let text = entry.replace("${POD_NAME}", pod.key.name()).replace("${NAMESPACE}", pod.key.namespace());
-    if text.contains("${") {
+/// The common name that the pod asks for, if it asks for one.
+pub(super) fn common_name(
+    pod: &Workload,
+    annotations: &BTreeMap<String, String>,
+    rules: &Rules<'_>,
+) -> Result<Option<String>, Objection> {
+    let Some(entry) = annotations.get(COMMON_NAME).map(|text| text.trim()).filter(|text| !text.is_empty())
+    else {
+        return Ok(None);
+    };
+    let name = expand(COMMON_NAME, entry, pod)?;
+    if name.chars().count() > MAX_COMMON_NAME_CHARACTERS || name.chars().any(char::is_control) {
         return Err(Reason::InvalidUnverifiedUserAnnotations.deny(format!(
-            "{DNS_NAMES}: {entry:?} has a placeholder besides ${{POD_NAME}} and ${{NAMESPACE}}"
+            "{COMMON_NAME}: {name:?} must have at most {MAX_COMMON_NAME_CHARACTERS} characters, and no control characters"
         )));
     }
+    let deny = |why: String| Reason::NameNotAllowed.deny(format!("{COMMON_NAME}: {why}"));
+    rules.profile.check_names(Some(&name), &Names::default()).map_err(deny)?;
+    rules.judge.check_common_name(&name).map_err(|violation| deny(violation.detail()))?;
+    Ok(Some(name))
+}
+
+/// Fills in the placeholders of an entry of the user annotation `key`.
+fn expand(key: &str, entry: &str, pod: &Workload) -> Result<String, Objection> {
+    let text = entry
+        .replace("${POD_NAME}", pod.key.name())
+        .replace("${NAMESPACE}", pod.key.namespace())
+        .replace("${SERVICE_ACCOUNT}", &pod.account);
+    if text.contains("${") {
+        return Err(Reason::InvalidUnverifiedUserAnnotations.deny(format!(
+            "{key}: {entry:?} has a placeholder besides ${{POD_NAME}}, ${{NAMESPACE}} and ${{SERVICE_ACCOUNT}}"
+        )));
+    }
+    Ok(text)
+}
+
+fn requested_name(entry: &str, pod: &Workload, rules: &Rules<'_>) -> Result<Name, Objection> {
+    let text = expand(DNS_NAMES, entry, pod)?;
     let problem = match Name::parse(&text) {
         Ok(name @ Name::Dns(_)) if rules.judge.has_dns_rules() => return Ok(name),
         Ok(Name::Dns(_)) => {

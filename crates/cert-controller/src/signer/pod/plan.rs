@@ -11,7 +11,7 @@ use super::claim::{Claim, Place};
 use super::{Objection, Reason, names};
 use crate::ca::{Authority, Ca, Profile};
 use crate::issuer::Offer;
-use crate::issuer::policy::{Judge, Requester};
+use crate::issuer::policy::{Directory, Judge, Requester};
 use crate::signer::surroundings::Surroundings;
 use crate::signer::workload::Workload;
 
@@ -28,6 +28,7 @@ pub(super) struct Observed<'a> {
     /// The UID of the account that the claim names, if it names one that exists.
     pub(super) account_uid: Option<&'a str>,
     pub(super) surroundings: &'a Surroundings,
+    pub(super) directory: &'a dyn Directory,
     pub(super) authority: &'a Authority,
     pub(super) cluster_domain: &'a str,
 }
@@ -56,7 +57,7 @@ pub(super) fn plan(seen: &Observed<'_>, now: Timestamp) -> Result<Grant, Objecti
         account: Some(&pod.account),
         namespace_labels: &namespace.labels,
         cluster_domain: seen.cluster_domain,
-        trust_domains: &seen.surroundings.trust_domains(),
+        directory: seen.directory,
     };
     let (offer, profile, judge) = choose_issuer(seen, &who, now)?;
 
@@ -72,6 +73,7 @@ pub(super) fn plan(seen: &Observed<'_>, now: Timestamp) -> Result<Grant, Objecti
         trust_domain: offer.spec.spiffe.as_ref().map(|it| &*it.trust_domain),
     };
     let names = names::build(seen, pod, &declared.annotations, &rules)?;
+    let common_name = names::common_name(pod, &declared.annotations, &rules)?;
 
     let longest = offer.longest_lifetime(profile);
     if longest < SHORTEST_LIFETIME {
@@ -87,7 +89,7 @@ pub(super) fn plan(seen: &Observed<'_>, now: Timestamp) -> Result<Grant, Objecti
     let asked = declared.max_expiration_seconds.min(claim.max_seconds.unwrap_or(i64::MAX));
     let not_before = api_time(now).0 - BACKDATE;
     let template = Template {
-        common_name: None,
+        common_name,
         names,
         usages: profile.usages.for_tls(kind),
         role: Role::Leaf,

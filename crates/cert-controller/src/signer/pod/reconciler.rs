@@ -155,8 +155,16 @@ impl Reconciler {
         let account_uid = account.and_then(|it| it.metadata.uid);
         let judge = |surroundings: &Surroundings| {
             let (pod, account_uid) = (pod.as_ref(), account_uid.as_deref());
-            let seen =
-                Observed { claim, policy_since, pod, account_uid, surroundings, authority, cluster_domain };
+            let seen = Observed {
+                claim,
+                policy_since,
+                pod,
+                account_uid,
+                surroundings,
+                directory: &**cluster,
+                authority,
+                cluster_domain,
+            };
             plan(&seen, clock.now())
         };
         let cached = Surroundings::cached(cluster, namespace);

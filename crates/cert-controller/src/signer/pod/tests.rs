@@ -46,6 +46,7 @@ fn decide_at(changes: &Value, now: Timestamp) -> Result<Grant, Objection> {
         pod: Some(&pod(&world)),
         account_uid: Some("2"),
         surroundings: &surroundings(&world),
+        directory: &crate::testing::FixedDirectory,
         authority: &AUTHORITY,
         cluster_domain: "c",
     };
@@ -129,12 +130,16 @@ fn the_key_is_read_in_either_form() {
 }
 
 #[test]
-fn the_first_issuer_that_fits_is_taken() {
+fn of_the_issuers_that_fit_the_highest_priority_and_then_the_oldest_is_taken() {
     let (outside, broken) =
         (json!({ "namespaceSelector": { "matchLabels": { "a": "b" } } }), json!({ "allowedURIs": ["("] }));
     let first = |spec: Value| json!({ "issuers": { "a": merged(json!({ "spiffe": { "trustDomain": "first" } }), &spec) } });
     for (changes, want) in [
         (first(json!({})), &*granted().replace("//td", "//first")),
+        (first(json!({ "created": "11:00:00" })), &granted()),
+        (first(json!({ "created": "11:00:00", "policy": broken })), &granted()),
+        (first(json!({ "created": "11:00:00", "priority": 1 })), &granted().replace("//td", "//first")),
+        (first(json!({ "created": "09:00:00", "priority": -1 })), &granted()),
         (first(json!({ "profiles": ["client"] })), &granted()),
         (first(json!({ "issuerLabel": "other.svc" })), &granted()),
         (first(json!({ "policy": outside })), &granted()),
@@ -189,6 +194,34 @@ fn derived_names_may_fall_away_but_requested_ones_may_not() {
         (asks("services", &"web,".repeat(1001), json!({})), "NameNotAllowed"),
     ] {
         assert_eq!(outcome(&changes), want, "{changes}");
+    }
+}
+
+#[test]
+fn a_pod_gets_the_common_name_that_it_asks_for_if_the_issuer_allows_it() {
+    let by_account = json!({ "allowedCommonNames": ["^${NAMESPACE}_${SERVICE_ACCOUNT}$"] });
+    for (asked, policy, want) in [
+        ("", json!(null), Ok(None)),
+        ("${SERVICE_ACCOUNT}@${NAMESPACE}", json!(null), Ok(Some("web@shop"))),
+        ("${POD_NAME}.web.shop.svc", json!(null), Ok(Some("web-0.web.shop.svc"))),
+        ("shop_web", by_account.clone(), Ok(Some("shop_web"))),
+        ("shop_admin", by_account, Err("NameNotAllowed")),
+        ("web@bank", json!(null), Err("NameNotAllowed")),
+        ("postgres", json!({ "allowedDNSNames": [".*"] }), Err("NameNotAllowed")),
+        ("${NODE}@shop", json!(null), Err("InvalidUnverifiedUserAnnotations")),
+        ("a\0b", json!({ "allowedCommonNames": [""] }), Err("InvalidUnverifiedUserAnnotations")),
+        (&format!("{}@shop", "a".repeat(60)), json!(null), Err("InvalidUnverifiedUserAnnotations")),
+    ] {
+        let mut changes = issuer_with(json!({ "policy": policy }));
+        changes["attributes"]["userAnnotations"] =
+            json!(json!({ "podcert.kubetrust.io/common-name": asked }).to_string());
+        match want {
+            Ok(name) => {
+                let template = decide_at(&changes, at("12:00:00")).unwrap().template;
+                assert_eq!(template.common_name.as_deref(), name);
+            }
+            Err(reason) => assert_eq!(outcome(&changes), reason, "{asked}"),
+        }
     }
 }
 

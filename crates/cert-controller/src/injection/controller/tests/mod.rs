@@ -37,7 +37,7 @@ fn seen(pod_changes: Value, issuer_changes: Value) -> Observed<'static> {
         issuer: Some(Arc::new(issuer(merged(spec, &issuer_changes)))),
         namespace: Arc::default(),
         services: Vec::new(),
-        trust_domains: vec!["example.org".to_owned()],
+        directory: &crate::testing::FixedDirectory,
         authority: Arc::new(AUTHORITY.clone()),
         cluster_domain: "k8s",
         trusts_annotations: true,
@@ -125,12 +125,9 @@ fn names_follow_the_pod_and_its_services() {
         (json!({ "clusterIPs": ["None"] }), "s.shop.svc s.shop.svc.k8s ID"),
         (
             json!({ "clusterIPs": ["10.9.0.1"], "externalIPs": ["192.0.2.1"] }),
-            "s.shop.svc s.shop.svc.k8s 10.9.0.1 192.0.2.1 ID",
+            "s.shop.svc s.shop.svc.k8s 10.9.0.1 ID",
         ),
-        (
-            json!({ "type": "ExternalName", "externalName": "db.test." }),
-            "db.test s.shop.svc s.shop.svc.k8s ID",
-        ),
+        (json!({ "type": "ExternalName", "externalName": "db.test." }), "s.shop.svc s.shop.svc.k8s ID"),
     ] {
         let mut seen = seen(json!({}), json!({}));
         seen.services.push(service("s", spec.clone()));
