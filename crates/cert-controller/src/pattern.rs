@@ -96,6 +96,17 @@ fn escape(rest: &mut &str) -> String {
         's' => r"[\t\n\f\r ]".to_owned(),
         'S' => r"[^\t\n\f\r ]".to_owned(),
         'b' | 'B' => format!("(?-u:\\{c})"),
+        'p' | 'P' if rest.starts_with("{^") => {
+            let negated = if c == 'p' { 'P' } else { 'p' };
+            format!("\\{negated}{}", take_through(rest, "}").replacen('^', "", 1))
+        }
+        // A single digit other than zero would be a backreference, which neither dialect has.
+        '0'..='7' if c == '0' || rest.starts_with(|next: char| next.is_digit(8)) => {
+            let more = rest.chars().take(2).map_while(|digit| digit.to_digit(8));
+            let digits: Vec<u32> = c.to_digit(8).into_iter().chain(more).collect();
+            *rest = &rest[digits.len() - 1..];
+            format!("\\x{{{:x}}}", digits.iter().fold(0, |code, digit| code * 8 + digit))
+        }
         'x' | 'p' | 'P' if rest.starts_with('{') => format!("\\{c}{}", take_through(rest, "}")),
         'x' => format!("\\x{}", [take(rest), take(rest)].into_iter().flatten().collect::<String>()),
         _ if c.is_ascii_punctuation() => literal(c),
@@ -149,6 +160,8 @@ mod tests {
             (r"^[^]a]$", "b", "]"),
             (r"^[[:alpha:]-]+$", "a-B", "1"),
             (r"^[\x41-\x{43}]\pL\p{Greek}$", "Baβ", "Daβ"),
+            (r"^\101[\60-\071]\0611$", "A511", "Aa11"),
+            (r"^\p{^Greek}\P{^Greek}$", "aβ", "βa"),
             (r"^a{2,3}b{1,}$", "aab", "ab"),
             (r"^a{,3}{x}$", "a{,3}{x}", "aaa"),
             (r"^\<\/\_\>$", "</_>", "/_"),
