@@ -14,6 +14,7 @@ mod key;
 mod names;
 mod pair;
 mod pem;
+mod pfx;
 mod request;
 mod sealed;
 mod store;

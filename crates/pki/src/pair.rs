@@ -1,13 +1,8 @@
 //! A key and its certificates as other software exports them, put in the order that a TLS server needs.
 
-use std::sync::OnceLock;
-
-use openssl::error::ErrorStack;
-use openssl::pkcs12::Pkcs12;
-use openssl::provider::Provider;
 use openssl::x509::X509;
 
-use crate::{Certificate, Error, PrivateKey, Role};
+use crate::{Certificate, Error, PrivateKey, Role, pfx};
 
 /// Far more than any real export has. The search for issuers takes time by the square of it.
 const MAX_CERTIFICATES: usize = 32;
@@ -27,47 +22,41 @@ impl Pair {
     /// Reads a key and certificates in any order.
     pub fn from_pem(text: &[u8]) -> Result<Self, Error> {
         let certificates = Certificate::all_from_pem(text)?;
-        let key = PrivateKey::from_pem(text)
+        let key = PrivateKey::any_from_pem(text)
             .map_err(|error| if matches!(error, Error::NoPemBlock(_)) { Error::NoKey } else { error })?;
         let read = |it: Certificate| match X509::from_der(&it.der) {
             Ok(parsed) => Ok(Member(it, parsed)),
             Err(_) => Err(Error::DamagedCertificate("OpenSSL cannot read it".to_owned())),
         };
-        Self::arrange(key, certificates.into_iter().map(read))
+        Self::arrange(&[key], certificates.into_iter().map(read))
     }
 
-    /// Reads a PKCS#12 file whose password is empty. The file decides how much work that takes, so keep this
+    /// Reads a PKCS#12 file that needs no password. The file decides how much work that takes, so keep this
     /// off async threads.
-    pub fn from_pfx(der: &[u8]) -> Result<Self, Error> {
-        /// Windows encrypts certificates with RC2, which OpenSSL has only here. Dropping it would unload it.
-        static LEGACY: OnceLock<Option<Provider>> = OnceLock::new();
-        let pfx = Pkcs12::from_der(der).map_err(|_| Error::BadPfx("is damaged, or is no PFX at all"))?;
-        let opened = pfx.parse2("").or_else(|errors| {
-            if is_wrong_password(&errors) {
-                return Err(Error::BadPfx("needs a password"));
-            }
-            let legacy = LEGACY.get_or_init(|| Provider::try_load(None, "legacy", true).ok());
-            pfx.parse2("").map_err(|_| match legacy {
-                Some(_) => Error::BadPfx("cannot be decrypted"),
-                None => Error::BadPfx(
-                    "cannot be decrypted; it may need OpenSSL's legacy provider, which is missing",
-                ),
-            })
-        })?;
-        let key = PrivateKey::from_general(&opened.pkey.ok_or(Error::NoKey)?)?;
+    pub fn from_pfx(file: &[u8]) -> Result<Self, Error> {
+        let (keys, certificates) = pfx::open(file)?;
+        let usable: Vec<_> = keys.iter().filter_map(|key| PrivateKey::from_general(key).ok()).collect();
+        if usable.is_empty() {
+            let cause = keys.first().and_then(|key| PrivateKey::from_general(key).err());
+            return Err(cause.unwrap_or(Error::NoKey));
+        }
         let read = |it: X509| Ok(Member(Certificate::from_der(&it.to_der()?)?, it));
-        Self::arrange(key, opened.cert.into_iter().chain(opened.ca.into_iter().flatten()).map(read))
+        Self::arrange(&usable, certificates.into_iter().map(read))
     }
 
-    fn arrange(key: PrivateKey, all: impl Iterator<Item = Result<Member, Error>>) -> Result<Self, Error> {
+    /// Of several keys it takes one with a leaf certificate, so that a CA's key stays out of a server's hands.
+    fn arrange(keys: &[PrivateKey], all: impl Iterator<Item = Result<Member, Error>>) -> Result<Self, Error> {
         let mut all: Vec<Member> = all.take(MAX_CERTIFICATES + 1).collect::<Result<_, _>>()?;
         if all.len() > MAX_CERTIFICATES {
             return Err(Error::TooManyCertificates(MAX_CERTIFICATES));
         }
         // Of several that fit, the one that ends last wins. The order in the file decides nothing.
         all.sort_by(|Member(a, _), Member(b, _)| (b.not_after(), &b.der).cmp(&(a.not_after(), &a.der)));
-        let matching = all.iter().filter(|it| it.0.public_key().is(key.public()));
-        let mut last = matching.min_by_key(|it| it.0.role() != Role::Leaf).ok_or(Error::NoMatch)?;
+        let matching = all.iter().filter_map(|member| {
+            Some((member, keys.iter().find(|key| member.0.public_key().is(key.public()))?))
+        });
+        let (mut last, key) =
+            matching.min_by_key(|(member, _)| member.0.role() != Role::Leaf).ok_or(Error::NoMatch)?;
         let mut chain = vec![last.0.clone()];
         // CAs can sign each other in a ring.
         let is_new = |chain: &[Certificate], Member(it, _): &Member| {
@@ -78,7 +67,7 @@ impl Pair {
             chain.push(issuer.0.clone());
             last = issuer;
         }
-        Ok(Self { key, chain })
+        Ok(Self { key: key.clone(), chain })
     }
 
     /// The key.
@@ -102,8 +91,4 @@ impl Member {
         self.1.subject_name().try_cmp(child.1.issuer_name()).is_ok_and(|order| order.is_eq())
             && self.1.public_key().and_then(|key| child.1.verify(&key)).unwrap_or(false)
     }
-}
-
-fn is_wrong_password(errors: &ErrorStack) -> bool {
-    errors.errors().iter().any(|error| error.reason() == Some("mac verify failure"))
 }

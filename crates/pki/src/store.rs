@@ -23,7 +23,7 @@ const ROOT_ALIAS: &str = "ca";
 
 const DATA: &[u64] = &[1, 2, 840, 113549, 1, 7, 1];
 const ENCRYPTED_DATA: &[u64] = &[1, 2, 840, 113549, 1, 7, 6];
-const SHROUDED_KEY_BAG: &[u64] = &[1, 2, 840, 113549, 1, 12, 10, 1, 2];
+pub(crate) const SHROUDED_KEY_BAG: &[u64] = &[1, 2, 840, 113549, 1, 12, 10, 1, 2];
 const CERTIFICATE_BAG: &[u64] = &[1, 2, 840, 113549, 1, 12, 10, 1, 3];
 const X509_CERTIFICATE: &[u64] = &[1, 2, 840, 113549, 1, 9, 22, 1];
 const FRIENDLY_NAME: &[u64] = &[1, 2, 840, 113549, 1, 9, 20];
@@ -133,7 +133,7 @@ impl StoreKey {
     }
 
     /// The whole file.
-    fn authenticate(&self, parts: &[Vec<u8>]) -> Result<Vec<u8>, Error> {
+    pub(crate) fn authenticate(&self, parts: &[Vec<u8>]) -> Result<Vec<u8>, Error> {
         let content = construct_der(|der| {
             der.write_sequence(|der| parts.iter().for_each(|it| der.next().write_der(it)))
         });
@@ -226,7 +226,7 @@ fn write_attribute(set: &mut DERWriterSet<'_>, oid: &[u64], value: impl FnOnce(D
     write_algorithm(set.next(), oid, |der| der.write_set_of(|values| value(values.next())));
 }
 
-fn write_data(der: DERWriter<'_>, bytes: &[u8]) {
+pub(crate) fn write_data(der: DERWriter<'_>, bytes: &[u8]) {
     write_typed(der, DATA, |der| der.write_bytes(bytes));
 }
 

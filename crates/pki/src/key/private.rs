@@ -97,10 +97,7 @@ impl PrivateKey {
         } else if let Ok(key) = Rsa::private_key_from_der(der) {
             Material::Rsa(key)
         } else {
-            match PKey::private_key_from_der(der).map_err(|_| Error::DamagedKey)? {
-                key if key.id() == Id::ED25519 => Material::Ed25519(key),
-                key => return Self::from_general(&key),
-            }
+            return Self::from_general(&PKey::private_key_from_der(der).map_err(|_| Error::DamagedKey)?);
         };
         Self::checked(material)
     }
@@ -109,6 +106,7 @@ impl PrivateKey {
         Self::checked(match key.id() {
             Id::EC => Material::Ec(key.ec_key()?),
             Id::RSA => Material::Rsa(key.rsa()?),
+            Id::ED25519 => Material::Ed25519(key.clone()),
             _ => return Err(Error::UnsupportedKey),
         })
     }
@@ -135,7 +133,11 @@ impl PrivateKey {
     fn halves_agree(&self) -> bool {
         match &self.material {
             Material::Ec(key) => derives_its_point(key).unwrap_or(false),
-            Material::Rsa(key) => key.p().zip(key.q()).is_some_and(|(p, q)| p * q == *key.n()),
+            // Only the full check knows of a key's third prime.
+            Material::Rsa(key) => key
+                .p()
+                .zip(key.q())
+                .is_some_and(|(p, q)| p * q == *key.n() || key.check_key().unwrap_or(false)),
             Material::Ed25519(_) => true,
         }
     }
