@@ -44,14 +44,15 @@ sharedIdentity:
   #     - namespaces: [blog]
   #       vault: my-vault
   #       certificates: [blog]
-  # [] allows nothing. null allows nothing in direct mode, but EVERYTHING in csi mode, as on AKS.
+  # Without a grant nothing is allowed. Withdrawing one stops the renewals, and keeps the Secret.
   # A change to the list needs no restart, and takes effect when the kubelet refreshes the mounted ConfigMap.
   grants: null
 
 # Used only in csi mode.
 csi:
-  # Warn of certificates that are about to expire. This takes the right to read every Secret.
-  watchSecrets: false
+  # Read Secrets, to warn before a certificate expires and to keep the driver from overwriting somebody else's Secret.
+  # false gives up both, and the permission to read every Secret.
+  watchSecrets: true
   placeholder:
     # Where oss/kubernetes/pause is pulled from.
     registry: mcr.microsoft.com

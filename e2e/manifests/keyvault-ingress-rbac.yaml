@@ -17,6 +17,12 @@ rules:
   - apiGroups: [""]
     resources: [events]
     verbs: [create, patch]
+  - apiGroups: [gateway.networking.k8s.io]
+    resources: [gateways]
+    verbs: [list, watch]
+  - apiGroups: [""]
+    resources: [namespaces]
+    verbs: [get]
 ---
 # In csi mode.
 apiVersion: rbac.authorization.k8s.io/v1
@@ -28,7 +34,7 @@ rules:
     verbs: [list, watch, create, patch, delete]
   - apiGroups: [apps]
     resources: [deployments]
-    verbs: [get, list, watch, create, patch]
+    verbs: [get, list, watch, create, patch, delete]
   - apiGroups: [""]
     resources: [events]
     verbs: [list, watch]
@@ -49,7 +55,7 @@ rules:
     verbs: [list, watch, patch, delete]
   - apiGroups: [apps]
     resources: [deployments]
-    verbs: [get, patch]
+    verbs: [get, patch, delete]
   - apiGroups: [""]
     resources: [pods]
     verbs: [list]
@@ -61,7 +67,7 @@ metadata: {name: e2e-keyvault-gateways}
 rules:
   - apiGroups: [gateway.networking.k8s.io]
     resources: [gateways]
-    verbs: [list, watch, patch]
+    verbs: [patch]
 ---
 # Without --ingress-class.
 apiVersion: rbac.authorization.k8s.io/v1
@@ -72,14 +78,14 @@ rules:
     resources: [nginxingresscontrollers]
     verbs: [list, watch]
 ---
-# In csi mode with --watch-secrets.
+# In csi mode, unless --watch-secrets=false.
 apiVersion: rbac.authorization.k8s.io/v1
 kind: ClusterRole
 metadata: {name: e2e-keyvault-secrets}
 rules:
   - apiGroups: [""]
     resources: [secrets]
-    verbs: [list, watch]
+    verbs: [get, list, watch]
 ---
 # In direct mode, bound in each namespace whose ServiceAccounts read a vault.
 apiVersion: rbac.authorization.k8s.io/v1

@@ -18,7 +18,6 @@
     description: Run `kubectl -n {{ $labels.namespace }} events --types=Warning` for the cause.
     runbook_url: docs/operations.md#kubetrustkeyvaultreferencefailing
 # A certificate of one month that its vault renews at 80% of its life has over five days left by then.
-# In csi mode the metric needs csi.watchSecrets.
 - alert: KubetrustKeyVaultCertificateExpiring
   expr: max by (namespace, secret) (keyvault_certificate_expiration_timestamp_seconds) - time() < 4 * 86400
   for: 15m

@@ -34,8 +34,8 @@
 {{- end }}
 - --placeholder-scheduling={{ .scheduling }}
 {{- end }}
-{{- if .Values.csi.watchSecrets }}
-- --watch-secrets
+{{- if not .Values.csi.watchSecrets }}
+- --watch-secrets=false
 {{- end }}
 {{- else }}
 - --poll-interval={{ .Values.direct.pollInterval }}
@@ -63,7 +63,7 @@
 {{- end }}
 {{- end }}
 
-{{/* The ConfigMap's data. An empty list of grants is a file too: without one, csi mode allows everything. */}}
+{{/* The ConfigMap's data. An empty list of grants is a file too, so that a first grant needs no restart. */}}
 {{- define "keyvault-ingress.files" }}
 {{- if kindIs "slice" .Values.sharedIdentity.grants }}
 grants.yaml: {{ toYaml .Values.sharedIdentity.grants | quote }}

@@ -2,11 +2,19 @@
 - apiGroups: [networking.k8s.io]
   resources: [ingresses]
   verbs: [list, watch, patch]
+{{- /* A listener can name an Ingress's Secret, so Gateways are watched even when they are not served. */}}
+- apiGroups: [gateway.networking.k8s.io]
+  resources: [gateways]
+  verbs: [list, watch]
 {{- if .Values.gateways.enabled }}
 - apiGroups: [gateway.networking.k8s.io]
   resources: [gateways]
-  verbs: [list, watch, patch]
+  verbs: [patch]
 {{- end }}
+{{- /* The Namespace becomes a second owner of a Secret that several Ingresses or Gateways name. */}}
+- apiGroups: [""]
+  resources: [namespaces]
+  verbs: [get]
 {{- if not .Values.ingressClasses }}
 - apiGroups: [approuting.kubernetes.azure.com]
   resources: [nginxingresscontrollers]
@@ -22,9 +30,10 @@
 - apiGroups: [secrets-store.csi.x-k8s.io]
   resources: [secretproviderclasses]
   verbs: [list, watch, create, patch, delete]
+{{- /* With OwnerReferencesPermissionEnforcement, it takes delete to adopt a restored Deployment. */}}
 - apiGroups: [apps]
   resources: [deployments]
-  verbs: [get, list, watch, create, patch]
+  verbs: [get, list, watch, create, patch, delete]
 {{- /* To repeat a placeholder's failures on its owner. */}}
 - apiGroups: [""]
   resources: [events]
@@ -35,7 +44,7 @@
 {{- if .Values.csi.watchSecrets }}
 - apiGroups: [""]
   resources: [secrets]
-  verbs: [list, watch]
+  verbs: [get, list, watch]
 {{- end }}
 {{- else }}
 - apiGroups: [""]
@@ -47,7 +56,7 @@
   verbs: [list, watch, patch, delete]
 - apiGroups: [apps]
   resources: [deployments]
-  verbs: [get, patch]
+  verbs: [get, patch, delete]
 - apiGroups: [""]
   resources: [pods]
   verbs: [list]

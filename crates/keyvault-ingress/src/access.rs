@@ -83,17 +83,17 @@ impl Rules<'_> {
 
     fn shared(&self, namespace: &str, address: &Address) -> Result<Identity, Finding> {
         let Address { vault, name, .. } = address;
-        if !self.grants.map_or(self.mode == Mode::Csi, |grants| grants.allow(namespace, address)) {
+        let Some(client_id) = self.shared else {
+            return Err(Reason::InvalidInput
+                .with(format!("there is no shared identity (--msi); name a ServiceAccount in {ACCOUNT}")));
+        };
+        if !self.grants.is_some_and(|grants| grants.allow(namespace, address)) {
             return Err(Reason::NotPermitted.with(format!(
                 "no grant lets namespace {namespace} read {name} in vault {vault} as the shared identity; \
                  ask for one, or name a ServiceAccount in {ACCOUNT}"
             )));
         }
-        let none = || {
-            Reason::InvalidInput
-                .with(format!("there is no shared identity (--msi); name a ServiceAccount in {ACCOUNT}"))
-        };
-        self.shared.cloned().map(Identity::Shared).ok_or_else(none)
+        Ok(Identity::Shared(client_id.clone()))
     }
 }
 
@@ -122,7 +122,7 @@ mod tests {
         };
         let odd = "http://v01/certificates/web";
         for (mode, grants, uri, account, want) in [
-            (Csi, None, WEB, "", Ok("shared")),
+            (Csi, None, WEB, "", Err(Reason::NotPermitted)),
             (Csi, Some(&theirs), WEB, "", Err(Reason::NotPermitted)),
             (Csi, Some(&theirs), odd, "", Err(Reason::NotPermitted)),
             (Csi, Some(&ours), odd, "", Ok("shared")),

@@ -1,5 +1,6 @@
 //! The caches, and which owners each change wakes.
 
+use std::collections::BTreeSet;
 use std::sync::{Arc, Weak};
 
 use api::routing::GATEWAY_GROUP;
@@ -15,7 +16,7 @@ use serde_json::Value;
 use crate::access::Account;
 use crate::csi::{Placeholder, ProviderClass};
 use crate::flags::{Flags, Mode};
-use crate::held::{Content, Held, Store};
+use crate::held::{Content, Held, Marks, Store};
 use crate::manager::IngressManager;
 use crate::names::{self, CLIENT_ID, DRIVER_GROUP, DRIVER_LABEL, PROVIDER_CLASS, TLS_TYPE};
 use crate::owner::{Kind, Owner, OwnerId};
@@ -44,22 +45,18 @@ struct Links {
     queue: Queue<OwnerId>,
     by_claim: [Index; 2],
     by_account: [Index; 2],
-    /// From an owner to the names of the objects that call it their controller.
+    by_secret_in_use: [Index; 2],
+    /// From an owner to the names of the objects that were made for it.
     classes_by_owner: [Index; 2],
     secrets_by_owner: [Index; 2],
 }
 
 impl Links {
     fn wake(&self, indexes: &[Index; 2], target: &Key) {
-        for kind in Kind::ALL {
-            indexes[kind as usize]
-                .get(target)
-                .into_iter()
-                .for_each(|key| self.queue.wake(OwnerId { kind, key }));
-        }
+        owners_in(indexes, target).for_each(|owner| self.queue.wake(owner));
     }
 
-    fn owner_cache(self: &Arc<Self>, kind: Kind) -> Cache<Owner> {
+    fn owner_cache(self: &Arc<Self>, kind: Kind, cluster: Weak<Cluster>) -> Cache<Owner> {
         let links = self.clone();
         Cache::new(move |key, old: Option<&Owner>, new| {
             let update = |indexes: &[Index; 2], targets: fn(&Owner) -> Vec<Key>| {
@@ -68,7 +65,15 @@ impl Links {
             };
             update(&links.by_claim, Owner::claims);
             update(&links.by_account, Owner::accounts);
+            update(&links.by_secret_in_use, |owner| owner.secrets_in_use.clone());
             links.queue.wake(OwnerId { kind, key: key.clone() });
+            let [before, after] = [old, new].map(|owner| owner.map(|it| (&it.uid, &it.secrets_in_use)));
+            if before != after
+                && let Some(cluster) = cluster.upgrade()
+            {
+                let secrets = old.into_iter().chain(new).flat_map(|owner| &owner.secrets_in_use);
+                secrets.for_each(|secret| cluster.wake_owner_of(secret));
+            }
         })
     }
 
@@ -108,10 +113,18 @@ pub(crate) fn provider_class_api(client: &Client) -> Collection {
 
 impl Cluster {
     pub(crate) fn new(flags: &Flags, client: &Client, queue: Queue<OwnerId>) -> Arc<Self> {
-        let [by_claim, by_account, classes_by_owner, secrets_by_owner] = Default::default();
-        let links = Arc::new(Links { queue, by_claim, by_account, classes_by_owner, secrets_by_owner });
+        let [by_claim, by_account, by_secret_in_use, classes_by_owner, secrets_by_owner] = Default::default();
+        let links = Arc::new(Links {
+            queue,
+            by_claim,
+            by_account,
+            by_secret_in_use,
+            classes_by_owner,
+            secrets_by_owner,
+        });
         let for_accounts = links.clone();
         Arc::new_cyclic(|this: &Weak<Self>| {
+            let owners = Kind::ALL.map(|kind| links.owner_cache(kind, this.clone()));
             let this = this.clone();
             Self {
                 flags: flags.clone(),
@@ -123,7 +136,7 @@ impl Cluster {
                 provider_classes: links.store(provider_class_api(client), |it| Some(&it.classes_by_owner)),
                 placeholders: links.store(Collection::of::<Deployment>(client), |_| None),
                 secrets: links.store(Collection::of::<Secret>(client), |it| Some(&it.secrets_by_owner)),
-                owners: Kind::ALL.map(|kind| links.owner_cache(kind)),
+                owners,
                 links,
             }
         })
@@ -133,12 +146,27 @@ impl Cluster {
         self.owners[id.kind as usize].get(&id.key)
     }
 
-    pub(crate) fn provider_classes_of(&self, owner: &Owner) -> Vec<(Key, Arc<Held<ProviderClass>>)> {
-        belongings(&self.links.classes_by_owner, &self.provider_classes, owner)
+    /// The names under which `id` has objects, or wants them.
+    pub(crate) fn object_keys(&self, id: &OwnerId, owner: Option<&Owner>) -> BTreeSet<Key> {
+        let indexes = [&self.links.classes_by_owner, &self.links.secrets_by_owner];
+        let existing = indexes.into_iter().flat_map(|index| index[id.kind as usize].get(&id.key));
+        existing.chain(owner.into_iter().flat_map(Owner::claims)).collect()
     }
 
-    pub(crate) fn secrets_of(&self, owner: &Owner) -> Vec<(Key, Arc<Held<Stored>>)> {
-        belongings(&self.links.secrets_by_owner, &self.secrets, owner)
+    /// The Ingresses and Gateways, of any class, whose TLS fields name `secret`.
+    pub(crate) fn users(&self, secret: &Key) -> Vec<Arc<Owner>> {
+        owners_in(&self.links.by_secret_in_use, secret).filter_map(|id| self.owner(&id)).collect()
+    }
+
+    /// See [`Marks::was_made_for`].
+    pub(crate) fn was_made_for(&self, owner: &Owner, key: &Key, marks: &Marks) -> bool {
+        marks.was_made_for(owner, key, || owners_in(&self.links.by_claim, key).any(|id| id != owner.id))
+    }
+
+    fn wake_owner_of(&self, secret: &Key) {
+        let of_class = self.provider_classes.cache.get(secret).and_then(|it| it.marks.owner.clone());
+        let of_secret = self.secrets.cache.get(secret).and_then(|it| it.marks.owner.clone());
+        of_class.into_iter().chain(of_secret).for_each(|owner| self.links.queue.wake(owner));
     }
 
     pub(crate) fn wake_all(&self) {
@@ -146,6 +174,13 @@ impl Cluster {
             .iter()
             .flat_map(Cache::all)
             .for_each(|(_, owner)| self.links.queue.wake(owner.id.clone()));
+        // These can outlive their owners.
+        for (key, _) in self.provider_classes.cache.all() {
+            self.wake_owner_of(&key);
+        }
+        for (key, _) in self.secrets.cache.all() {
+            self.wake_owner_of(&key);
+        }
     }
 
     /// Sends `owner` a JSON patch, unless it has changed.
@@ -156,10 +191,6 @@ impl Cluster {
         let written = owner_api(&self.client, *kind).edit(key, &owner.version, steps).await?;
         cache.write_through(ticket, written, |it| Owner::of(*kind, it, self.flags.suffix()));
         Ok(())
-    }
-
-    fn kinds(&self) -> &[Kind] {
-        if self.flags.enable_gateway_tls { &Kind::ALL } else { &[Kind::Ingress] }
     }
 
     /// Which Secrets are watched, if any.
@@ -179,9 +210,16 @@ impl Cluster {
 
     pub(crate) async fn follow(&self) {
         let all = &Selection { page_size: Some(100), ..Selection::default() };
-        let owners = self.kinds().iter().map(|&kind| async move {
-            let summarise = |it| Owner::of(kind, it, self.flags.suffix());
-            self.owners[kind as usize].follow_in(&owner_api(&self.client, kind), all, summarise).await;
+        let owners = Kind::ALL.map(|kind| async move {
+            let (cache, summarise) =
+                (&self.owners[kind as usize], |it| Owner::of(kind, it, self.flags.suffix()));
+            if kind == Kind::Gateway && !self.flags.enable_gateway_tls {
+                // A Gateway that is not served can still name one of our Secrets. The CRD may be missing.
+                let gateways = OptionalApi::new(&self.client, GATEWAY_GROUP, kind.name(), &["v1"]);
+                gateways.follow(cache, all, summarise, || {}).await;
+            } else {
+                cache.follow_in(&owner_api(&self.client, kind), all, summarise).await;
+            }
         });
         let accounts = Collection::of::<ServiceAccount>(&self.client);
         // Only a hand-over needs them in direct mode, so the CRD may be missing.
@@ -209,8 +247,8 @@ impl Cluster {
     }
 
     pub(crate) async fn synced(&self) -> Result<(), String> {
-        for kind in self.kinds() {
-            self.owners[*kind as usize].synced().await?;
+        for owners in &self.owners {
+            owners.synced().await?;
         }
         if self.flags.mode == Mode::Csi {
             self.placeholders.cache.synced().await?;
@@ -223,9 +261,10 @@ impl Cluster {
     }
 }
 
-fn belongings<T: Content>(indexes: &[Index; 2], store: &Store<T>, owner: &Owner) -> Vec<(Key, Arc<Held<T>>)> {
-    let keys = indexes[owner.id.kind as usize].get(&owner.id.key).into_iter();
-    keys.filter_map(|key| store.owned(&key, owner).map(|held| (key, held))).collect()
+fn owners_in<'a>(indexes: &'a [Index; 2], target: &'a Key) -> impl Iterator<Item = OwnerId> + 'a {
+    let of_kind =
+        |kind: Kind| indexes[kind as usize].get(target).into_iter().map(move |key| OwnerId { kind, key });
+    Kind::ALL.into_iter().flat_map(of_kind)
 }
 
 fn account(object: Object<Any>) -> Option<Arc<Account>> {

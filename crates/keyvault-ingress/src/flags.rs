@@ -31,7 +31,7 @@ pub(crate) struct Flags {
     #[arg(long, value_name = "ID")]
     msi: Option<String>,
 
-    /// A list of the certificates that each namespace may read as that shared identity; changes are picked up
+    /// A list of the certificates that each namespace may read as that shared identity, which is unusable without it; changes are picked up
     #[arg(long, value_name = "FILE")]
     pub(crate) grants: Option<PathBuf>,
 
@@ -75,8 +75,8 @@ pub(crate) struct Flags {
     #[arg(long, value_name = "WHERE", default_value = "aks", help_heading = "csi mode")]
     pub(crate) placeholder_scheduling: Scheduling,
 
-    /// Read the driver's Secrets, to warn before a certificate expires
-    #[arg(long, help_heading = "csi mode")]
+    /// Read Secrets, to warn before a certificate expires and to keep the driver from overwriting another's Secret
+    #[arg(long, default_value = "true", help_heading = "csi mode")]
     pub(crate) watch_secrets: bool,
 
     /// How often to look for a new version of each certificate

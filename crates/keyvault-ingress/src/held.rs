@@ -4,10 +4,11 @@ use std::sync::Arc;
 
 use common::metadata::{self, annotation, label};
 use common::{Any, ApiError, Cache, Collection, Key, Object};
+use k8s_openapi::apimachinery::pkg::apis::meta::v1::OwnerReference;
 use serde_json::{Value, json};
 
-use crate::names::{self, CLASS, LABELS, OPERATOR};
-use crate::owner::{Kind, Owner, OwnerId};
+use crate::names::{self, CLASS, LABELS, OPERATOR, OWNER};
+use crate::owner::{Owner, OwnerId};
 
 /// The SHA-256 of the part of an object that we write.
 pub(crate) type Digest = [u8; 32];
@@ -27,10 +28,13 @@ pub(crate) struct Held<T> {
 #[derive(Debug, Default, PartialEq)]
 pub(crate) struct Marks {
     pub(crate) uid: String,
-    /// The UID of its controller. Nothing else shows that it is ours: labels can be missing or copied.
+    /// The UID of its controller.
     pub(crate) controller: Option<String>,
-    /// That controller, if it has one of our owners' kinds.
+    /// Its other owners.
+    pub(crate) co_owners: Vec<OwnerReference>,
+    /// The Ingress or Gateway that is its controller or, if it has no controller, that [`OWNER`] names.
     pub(crate) owner: Option<OwnerId>,
+    pub(crate) has_owner_annotation: bool,
     pub(crate) class: Option<String>,
     pub(crate) labelled: bool,
     pub(crate) deleting: bool,
@@ -41,32 +45,68 @@ impl Marks {
         self.controller.as_deref() == Some(uid)
     }
 
-    /// Whether they are as [`metadata_for`] writes them.
+    /// Whether its Namespace keeps the garbage collector from deleting it.
+    pub(crate) fn is_pinned(&self) -> bool {
+        self.co_owners.iter().any(is_pin)
+    }
+
+    /// Whether the object `key` was made for `owner`, or for an earlier one of its name, as after a restore.
+    /// `is_contested` says whether another owner wants the same name.
+    pub(crate) fn was_made_for(&self, owner: &Owner, key: &Key, is_contested: impl Fn() -> bool) -> bool {
+        if self.controller.is_some() || self.has_owner_annotation {
+            return self.belongs_to(&owner.uid) || self.owner.as_ref() == Some(&owner.id);
+        }
+        // A backup can predate the annotation. Labels alone prove nothing, since other programs set the same ones.
+        self.labelled
+            && self.class.is_some()
+            && owner.references.iter().any(|reference| reference.key == *key)
+            && (owner.secrets_in_use.contains(key) || !is_contested())
+    }
+
+    /// Whether they are as [`metadata_for`] writes them. A missing [`OWNER`] is not worth a write to a Secret.
     pub(crate) fn are_right_for(&self, owner: &Owner) -> bool {
         self.belongs_to(&owner.uid) && self.labelled && self.class.as_ref() == Some(&owner.class)
     }
 }
 
+/// Whether `owner` is a Namespace. See [`crate::lifecycle`].
+pub(crate) fn is_pin(owner: &OwnerReference) -> bool {
+    owner.api_version == "v1" && owner.kind == "Namespace"
+}
+
 /// The metadata of an object that belongs directly to `owner`.
 pub(crate) fn metadata_for(owner: &Owner) -> Value {
-    let (annotations, owners) = (json!({ CLASS: owner.class }), [owner.controller_reference()]);
+    let annotations = json!({ CLASS: owner.class, OWNER: owner.id.to_annotation() });
+    let owners = [owner.controller_reference()];
     json!({ "labels": names::labels(), "annotations": annotations, "ownerReferences": owners })
 }
 
 impl<T: Content> Held<T> {
     pub(crate) fn of(object: Object<Any>) -> Self {
         let meta = &object.metadata;
-        let controller = metadata::controller(meta.owner_references.as_deref().unwrap_or_default());
-        let owner = controller.and_then(|it| {
-            let kind = Kind::ALL.into_iter().find(|kind| kind.name() == it.kind)?;
-            Some(OwnerId { kind, key: Key::new(meta.namespace.as_deref()?, &it.name) })
-        });
+        let namespace = meta.namespace.as_deref().unwrap_or_default();
+        let owners = meta.owner_references.as_deref().unwrap_or_default();
+        let controller = metadata::controller(owners);
+        let labelled = LABELS.into_iter().all(|(key, value)| label(meta, key) == Some(value));
+        let owner = match controller {
+            Some(controller) => OwnerId::parse(namespace, &controller.kind, &controller.name).filter(|id| {
+                // Istio has a kind Gateway too.
+                let group = |api_version: &str| api_version.split('/').next().map(str::to_owned);
+                group(&controller.api_version) == group(id.kind.api_version())
+            }),
+            None => annotation(meta, OWNER)
+                .filter(|_| labelled)
+                .and_then(|text| text.split_once('/'))
+                .and_then(|(kind, name)| OwnerId::parse(namespace, kind, name)),
+        };
         let marks = Marks {
             uid: meta.uid.clone().unwrap_or_default(),
             controller: controller.map(|it| it.uid.clone()),
+            co_owners: owners.iter().filter(|it| it.controller != Some(true)).cloned().collect(),
             owner,
+            has_owner_annotation: annotation(meta, OWNER).is_some(),
             class: annotation(meta, CLASS).map(|class| metadata::name_stem(class, 253).to_owned()),
-            labelled: LABELS.into_iter().all(|(key, value)| label(meta, key) == Some(value)),
+            labelled,
             deleting: meta.deletion_timestamp.is_some(),
         };
         Self { version: meta.resource_version.clone().unwrap_or_default(), marks, content: T::of(&object) }
@@ -121,6 +161,20 @@ impl<T: Content> Store<T> {
         self.write(self.api.apply(key, OPERATOR, body)).await
     }
 
+    /// Merges `metadata` into the object as it was `seen`. Returns `None` if the object is gone.
+    pub(crate) async fn patch_metadata(
+        &self,
+        key: &Key,
+        seen: &Held<T>,
+        mut metadata: Value,
+    ) -> Result<Option<Arc<Held<T>>>, ApiError> {
+        metadata["resourceVersion"] = json!(seen.version);
+        match self.write(self.api.update(key, &json!({ "metadata": metadata }))).await {
+            Err(error) if error.is_not_found() => Ok(None),
+            outcome => outcome.map(Some),
+        }
+    }
+
     pub(crate) async fn delete(&self, key: &Key, seen: &Held<T>) -> Result<(), ApiError> {
         self.api.delete_unchanged(key, &seen.marks.uid, &seen.version).await
     }
@@ -130,4 +184,46 @@ impl<T: Content> Store<T> {
 pub(crate) fn digest(mut value: Value) -> Digest {
     value.sort_all_objects();
     pki::sha256(value.to_string().as_bytes())
+}
+
+#[cfg(test)]
+mod tests {
+    use serde::Deserialize;
+
+    use super::*;
+    use crate::names::URI;
+    use crate::owner::Kind;
+    use crate::owner::tests::{WEB, owner};
+    use crate::secret::Stored;
+
+    #[test]
+    fn a_restored_object_goes_only_to_the_owner_that_it_was_made_for() {
+        let key = Key::new("ns", "kv-gw-cert-a-b-c");
+        let gateway = |references: Value| {
+            let tls = json!({ "options": { URI: WEB }, "certificateRefs": references });
+            owner(Kind::Gateway, "a-b", json!({}), json!({ "listeners": [{ "name": "c", "tls": tls }] }))
+        };
+        let (new, wired) = (gateway(json!([])), gateway(json!([{ "name": key.name() }])));
+        let stale = |api_version, name| json!([names::controller(api_version, "Gateway", name, "u0")]);
+        let (ours, none) = (Kind::Gateway.api_version(), json!([]));
+        let (named, rivals) = (json!({ OWNER: "Gateway/a-b" }), json!({ CLASS: "c", OWNER: "Gateway/a" }));
+        let unnamed = json!({ CLASS: "c" });
+        for (case, gateway, owners, annotations, labelled, is_contested, want) in [
+            ("a stale reference", &new, &stale(ours, "a-b"), &json!({}), false, true, true),
+            ("a rival's stale reference", &wired, &stale(ours, "a"), &named, true, false, false),
+            ("Istio's Gateway", &wired, &stale("networking.istio.io/v1", "a-b"), &named, true, false, false),
+            ("no reference", &new, &none, &named, true, true, true),
+            ("a rival's, with no reference", &wired, &none, &rivals, true, false, false),
+            ("our labels removed", &wired, &none, &named, false, false, false),
+            ("only our labels", &wired, &none, &json!({}), true, false, false),
+            ("an old backup", &new, &none, &unnamed, true, false, true),
+            ("an old backup, contested", &new, &none, &unnamed, true, true, false),
+            ("an old backup, contested but in use", &wired, &none, &unnamed, true, true, true),
+        ] {
+            let labels = if labelled { names::labels() } else { json!({}) };
+            let metadata = json!({ "namespace": "ns", "labels": labels, "annotations": annotations, "ownerReferences": owners });
+            let secret = Held::<Stored>::of(Object::deserialize(json!({ "metadata": metadata })).unwrap());
+            assert_eq!(secret.marks.was_made_for(gateway, &key, || is_contested), want, "{case}");
+        }
+    }
 }

@@ -49,7 +49,7 @@ impl Ledger {
         lock(&self.0).insert(owner.clone(), Entry { said, lines: reports.iter().map(line).collect() });
     }
 
-    pub(crate) fn forget(&self, owner: &OwnerId) {
+    fn forget(&self, owner: &OwnerId) {
         lock(&self.0).remove(owner);
     }
 

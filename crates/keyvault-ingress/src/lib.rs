@@ -6,7 +6,8 @@
 //! What must stay true:
 //!
 //! - No error deletes or blanks a working Secret.
-//! - An object is ours only by the UID in its controller reference.
+//! - A Secret that an Ingress or a listener names is neither deleted nor garbage-collected; see [`lifecycle`].
+//! - An object is ours only by its controller reference or, if a restore has dropped that, by our annotations.
 //! - A token goes only to the hosts that the flags name, and what it fetched only to the same identity.
 //! - At rest there are no writes.
 
@@ -23,6 +24,7 @@ mod flags;
 mod grants;
 mod held;
 mod ledger;
+mod lifecycle;
 mod manager;
 mod names;
 mod owner;

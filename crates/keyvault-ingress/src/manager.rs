@@ -29,7 +29,7 @@ impl IngressManager {
             } else {
                 flags.ingress_class.clone()
             },
-            gateway_classes: flags.gateway_class.clone(),
+            gateway_classes: if flags.enable_gateway_tls { flags.gateway_class.clone() } else { Vec::new() },
             controllers: by_default
                 .then(|| OptionalApi::new(client, NGINX_GROUP, "NginxIngressController", &["v1alpha1"])),
             controller_classes: Cache::new(move |_, old, new| {

@@ -15,6 +15,8 @@ pub(crate) const MANAGED: &str = "kubernetes.azure.com/tls-cert-keyvault-managed
 pub(crate) const CLIENT_ID: &str = "azure.workload.identity/client-id";
 /// The owner's class when an object was last written. It tells a move from a wrong flag.
 pub(crate) const CLASS: &str = "kubetrust.io/class";
+/// The owner, as `KIND/NAME`. Unlike an owner reference, it survives a backup and restore.
+pub(crate) const OWNER: &str = "kubetrust.io/keyvault-owner";
 /// The CSI driver's mark on the Secrets that it writes.
 pub(crate) const DRIVER_LABEL: &str = "secrets-store.csi.k8s.io/managed";
 

@@ -39,10 +39,8 @@ pub(crate) async fn run(flags: &Flags, clock: Clock) -> Result<()> {
         (flags.mode == Mode::Direct).then(|| Azure::new(flags, clock.clone())).transpose()?.map(Arc::new);
     let process = Process::start(PROGRAM, &flags.process, clock).await?;
     info!(version = env!("CARGO_PKG_VERSION"), namespace = process.namespace, mode = ?flags.mode, "starting");
-    if flags.mode == Mode::Csi && flags.shared_identity().is_some() && flags.grants.is_none() {
-        warn!(
-            "--msi without --grants lets everyone who can write an Ingress read all that this identity can"
-        );
+    if flags.shared_identity().is_some() && flags.grants.is_none() {
+        warn!("no Ingress may use the shared identity until --grants lists what each namespace may read");
     }
     let ledger = Ledger::default();
     let queue_metrics = {

@@ -1,9 +1,11 @@
 //! What a pass found out about one reference. It becomes events, metrics, and the time of the next pass.
 
+use std::sync::Arc;
+
 use common::{ApiError, Key};
 use jiff::{SignedDuration, Timestamp};
 
-use crate::owner::Reference;
+use crate::owner::{Owner, Reference};
 
 /// The watch normally brings the write that won much sooner.
 const CONFLICT_PAUSE: SignedDuration = SignedDuration::from_secs(1);
@@ -24,6 +26,7 @@ pub(crate) enum Reason {
     UnusualVaultUri,
     NameConflict,
     SecretNotReferenced,
+    SecretNotRenewed,
     NotPermitted,
     TokenExchangeFailed,
     VaultError,
@@ -31,6 +34,7 @@ pub(crate) enum Reason {
     CertificateExpiring,
     CertificateSynced,
     HandingOver,
+    WaitingForSecret,
 }
 
 impl Reason {
@@ -43,7 +47,7 @@ impl Reason {
     }
 
     pub(crate) fn is_warning(self) -> bool {
-        !matches!(self, Self::CertificateSynced | Self::HandingOver)
+        !matches!(self, Self::CertificateSynced | Self::HandingOver | Self::WaitingForSecret)
     }
 
     /// Whether somebody must act, rather than take note.
@@ -96,6 +100,8 @@ pub(crate) struct Report {
     listener: Option<String>,
     pub(crate) now: Timestamp,
     pub(crate) findings: Vec<Finding>,
+    /// Ingresses and Gateways that get the findings too, besides the owner.
+    pub(crate) users: Vec<Arc<Owner>>,
     /// When the Secret's certificate ends.
     pub(crate) end: Option<Timestamp>,
     /// When the vault last gave a usable certificate.
@@ -108,8 +114,21 @@ pub(crate) struct Report {
 
 impl Report {
     pub(crate) fn new(reference: &Reference, now: Timestamp) -> Self {
-        let (key, listener) = (reference.key.clone(), reference.listener.clone());
-        Self { key, listener, now, findings: Vec::new(), end: None, fetched: None, again: None, error: None }
+        Self { listener: reference.listener.clone(), ..Self::for_secret(reference.key.clone(), now) }
+    }
+
+    pub(crate) fn for_secret(key: Key, now: Timestamp) -> Self {
+        Self {
+            key,
+            listener: None,
+            now,
+            findings: Vec::new(),
+            users: Vec::new(),
+            end: None,
+            fetched: None,
+            again: None,
+            error: None,
+        }
     }
 
     pub(crate) fn add(&mut self, mut finding: Finding) {
@@ -151,6 +170,12 @@ impl Report {
             format!("{kind} {name} belongs to something else and is left alone; delete it, or rename this");
         self.add(Reason::NameConflict.with(message));
         self.again_after(STRANGER_PAUSE);
+    }
+
+    /// Warns that the Secret is kept as it is. `cause` includes the remedy.
+    pub(crate) fn not_renewed(&mut self, cause: &str) {
+        let message = format!("Secret {} is kept but no longer renewed, because {cause}", self.key.name());
+        self.add(Reason::SecretNotRenewed.with(message));
     }
 
     /// Notes the certificate in the Secret, and warns from 14 days or a sixth of its life before its end.

@@ -15,7 +15,7 @@ use anyhow::Result;
 pub use self::azure::{Azure, Reply, Request};
 pub use self::content::{Content, Issued, Part};
 pub use self::objects::{
-    account, event_on, events_on, gateway, gateways, ingress, listener, provider_classes,
+    account, as_restored, event_on, events_on, gateway, gateways, ingress, listener, provider_classes,
 };
 pub use self::operator::{Launch, Operator};
 pub use self::token::assertion;
@@ -34,6 +34,9 @@ pub const URI_KEY: &str = "kubernetes.azure.com/tls-cert-keyvault-uri";
 pub const ACCOUNT_KEY: &str = "kubernetes.azure.com/tls-cert-service-account";
 /// The annotation that hands an Ingress's `spec.tls` to the operator.
 pub const MANAGED_KEY: &str = "kubernetes.azure.com/tls-cert-keyvault-managed";
+
+/// A file of grants that lets every namespace read everything as the shared identity.
+pub const GRANT_EVERYTHING: &str = "- {namespaces: ['*'], vault: '*', certificates: ['*']}";
 
 /// Schemaless stand-ins for SecretProviderClass, Gateway and NginxIngressController. A test of garbage
 /// collection passes them in [`Options::crds`](crate::Options::crds).

@@ -54,6 +54,17 @@ pub fn account(namespace: &str, name: &str, client_id: &str) -> Value {
     json!({ "apiVersion": "v1", "kind": "ServiceAccount", "metadata": metadata })
 }
 
+/// A stored object as a backup tool creates it again: without its UID, its status and its owner references.
+pub fn as_restored(stored: &Value) -> Value {
+    let mut object = stored.clone();
+    let kept = ["name", "namespace", "labels", "annotations"];
+    object["metadata"] = kept.into_iter().map(|field| (field, stored["metadata"][field].clone())).collect();
+    if let Some(fields) = object.as_object_mut() {
+        fields.remove("status");
+    }
+    object
+}
+
 /// The Gateways of a namespace.
 pub fn gateways(client: &Client, namespace: &str) -> Api<DynamicObject> {
     let kind = GroupVersionKind::gvk("gateway.networking.k8s.io", "v1", "Gateway");

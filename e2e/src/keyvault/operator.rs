@@ -153,7 +153,7 @@ impl Launch<'_> {
             ("direct", !csi),
             ("gateways", self.has("--enable-gateway-tls")),
             ("nginx", !self.has("--ingress-class")),
-            ("secrets", csi && self.has("--watch-secrets")),
+            ("secrets", csi && !self.args.iter().any(|arg| arg == "--watch-secrets=false")),
         ];
         let parts: Vec<_> = wanted.into_iter().filter_map(|(part, needed)| needed.then_some(part)).collect();
         let (client, account) = (self.plane.client()?, parts.join("-"));

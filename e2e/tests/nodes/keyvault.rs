@@ -92,7 +92,10 @@ async fn install(site: &Site, azure: &Azure) -> Result<()> {
         "tenantId": TENANT,
         "vaultDnsSuffix": SUFFIX,
         "gateways": { "enabled": true },
-        "sharedIdentity": { "clientId": SHARED_IDENTITY },
+        "sharedIdentity": {
+            "clientId": SHARED_IDENTITY,
+            "grants": [{ "namespaces": [BLOG], "vault": VAULT, "certificates": ["blog"] }],
+        },
         "csi": { "placeholder": { "image": "localhost/pause:lab", "scheduling": "any" } },
         "direct": {
             "tokenNamespaces": [SHOP],

@@ -1,4 +1,4 @@
-//! The event mirror: shows on an Ingress or a Gateway why its placeholder cannot mount.
+//! The event mirror: shows on an Ingress or a Gateway why its placeholder cannot be scheduled or cannot mount.
 //!
 //! A cluster has many Events and Pods, so neither is cached. An event is held only until it has been copied.
 
@@ -20,8 +20,13 @@ use crate::events::{self, MAX_MESSAGE_BYTES, Seen, Subject};
 use crate::names;
 use crate::owner::{Kind, Owner, OwnerId};
 
-const REASONS: [&str; 4] =
-    ["FailedMount", "MountRotationFailed", "SecretRotationFailed", "FailedToCreateSecret"];
+const REASONS: [&str; 5] = [
+    "FailedScheduling",
+    "FailedMount",
+    "MountRotationFailed",
+    "SecretRotationFailed",
+    "FailedToCreateSecret",
+];
 /// Room for every placeholder of a large cluster to fail at once.
 const MAX_WAITING: usize = 5000;
 
@@ -134,8 +139,9 @@ impl EventMirror {
             cluster.owner(&OwnerId { kind, key })
         });
         Ok(named.filter(|owner| cluster.manager.is_managing(owner)).find(|owner| {
-            let classes = cluster.provider_classes_of(owner);
-            mounted_classes(&pod.spec).any(|name| classes.iter().any(|(key, _)| key.name() == name))
+            mounted_classes(&pod.spec).any(|name| {
+                cluster.provider_classes.owned(&Key::new(trouble.pod.namespace(), name), owner).is_some()
+            })
         }))
     }
 

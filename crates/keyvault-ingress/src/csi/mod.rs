@@ -3,10 +3,12 @@
 mod mirror;
 mod placeholder;
 mod provider_class;
+mod suspend;
 
 pub(crate) use self::mirror::EventMirror;
 pub(crate) use self::placeholder::{Placeholder, mounted_classes};
 pub(crate) use self::provider_class::ProviderClass;
+pub(crate) use self::suspend::{Suspended, suspend};
 use crate::access::Source;
 use crate::cluster::Cluster;
 use crate::owner::Owner;
@@ -15,7 +17,7 @@ use crate::report::{Reason, Report};
 /// The driver names a status object `POD-NAMESPACE-CLASS`. Its 253 bytes include two hyphens and a pod's 63.
 const MAX_NAMESPACE_AND_NAME: usize = 188;
 
-/// Says whether both objects are in place.
+/// Says whether the Secret exists.
 pub(crate) async fn serve(cluster: &Cluster, owner: &Owner, source: &Source, report: &mut Report) -> bool {
     if report.key.namespace().len() + report.key.name().len() > MAX_NAMESPACE_AND_NAME {
         report.add(Reason::InvalidInput.with(format!(
@@ -23,7 +25,46 @@ pub(crate) async fn serve(cluster: &Cluster, owner: &Owner, source: &Source, rep
              which the CSI driver cannot mount; use a shorter name, or direct mode"
         )));
     }
-    let is_new = cluster.provider_classes.cache.get(&report.key).is_none();
-    let Some(class) = provider_class::reconcile(cluster, owner, source, report).await else { return false };
-    placeholder::reconcile(cluster, owner, source, &class, is_new, report).await
+    has_secret(cluster, owner, source, report).await.unwrap_or(false)
+}
+
+async fn has_secret(cluster: &Cluster, owner: &Owner, source: &Source, report: &mut Report) -> Option<bool> {
+    let key = report.key.clone();
+    let existing_class = cluster.provider_classes.cache.get(&key);
+    let secret = if cluster.flags.watch_secrets {
+        report.attempt(Reason::FailedUpdateOrCreateSecret, cluster.secrets.find(&key).await)?
+    } else {
+        None
+    };
+    let mut is_foreign = false;
+    match secret.as_deref().filter(|secret| !secret.content.from_driver) {
+        // Direct mode wrote it, and the watch does not show it until the driver has.
+        Some(secret) if cluster.was_made_for(owner, &key, &secret.marks) => {
+            secret.content.validity.into_iter().for_each(|validity| report.serving(validity));
+        }
+        Some(_) => {
+            report.name_conflict("Secret");
+            is_foreign = true;
+        }
+        None => {}
+    }
+    // The driver overwrites any Secret of that name, so it must not be started on somebody else's.
+    if is_foreign && existing_class.as_ref().is_none_or(|class| class.content.is_suspended) {
+        return None;
+    }
+    let class = provider_class::reconcile(cluster, owner, source, report).await?;
+    let placeholder =
+        placeholder::reconcile(cluster, owner, source, &class, existing_class.is_none(), report).await?;
+    if let Some(cause) = &placeholder.content.refusal {
+        report.add(placeholder::FAILED.with(format!(
+            "Deployment {} cannot start the pod for which the CSI driver writes the Secret: {cause}",
+            key.name()
+        )));
+    }
+    if cluster.flags.watch_secrets {
+        Some(!is_foreign && secret.is_some_and(|secret| !secret.marks.deleting))
+    } else {
+        // The driver writes the Secret when it mounts the pod's volume.
+        Some(placeholder.content.is_available)
+    }
 }

@@ -2,20 +2,24 @@
 //!
 //! The driver makes the pod's ReplicaSet the Secret's owner. So a Deployment is changed in place, and never replaced.
 
+use std::sync::Arc;
+
 use api::routing::items;
 use common::metadata::controller;
-use common::{Any, Key, Object};
+use common::{Any, ApiError, Key, Object, shorten};
 use serde_json::{Value, json};
 
 use super::ProviderClass;
 use crate::access::{Identity, Source};
 use crate::cluster::Cluster;
+use crate::events::MAX_MESSAGE_BYTES;
 use crate::flags::{Flags, Scheduling};
 use crate::held::{Content, Digest, Held, digest};
 use crate::names::{self, DRIVER_GROUP, PROVIDER_CLASS};
-use crate::owner::Owner;
+use crate::owner::{Kind, Owner, OwnerId};
 use crate::report::{Reason, Report};
 
+pub(super) const FAILED: Reason = Reason::FailedUpdateOrCreatePlaceholderPodDeployment;
 const DRIVER: &str = "secrets-store.csi.k8s.io";
 const MAX_LABEL_BYTES: usize = 63;
 
@@ -50,12 +54,30 @@ pub(crate) struct Placeholder {
     digest: Digest,
     /// Whether its controller is a class of its own name.
     follows_class: bool,
+    /// The Ingress or Gateway that its pods' annotation names.
+    made_for: Option<OwnerId>,
+    /// Why the API server refuses its ReplicaSet or its pod.
+    pub(super) refusal: Option<String>,
+    pub(super) is_available: bool,
 }
 
 impl Content for Placeholder {
-    fn of(Object { metadata, spec, .. }: &Object<Any>) -> Self {
+    fn of(Object { metadata, spec, status, .. }: &Object<Any>) -> Self {
         let controller = controller(metadata.owner_references.as_deref().unwrap_or_default());
+        let made_for = Kind::ALL.into_iter().find_map(|kind| {
+            let name = spec["template"]["metadata"]["annotations"][names::pod_annotation(kind)].as_str()?;
+            OwnerId::parse(metadata.namespace.as_deref()?, kind.name(), name)
+        });
+        let refusal = items(&status["conditions"]).find(|condition| {
+            (condition["type"] == "ReplicaFailure" && condition["status"] == "True")
+                || condition["reason"] == "ReplicaSetCreateError"
+        });
         Self {
+            made_for,
+            refusal: refusal
+                .and_then(|condition| condition["message"].as_str())
+                .map(|message| shorten(message.to_owned(), MAX_MESSAGE_BYTES)),
+            is_available: status["availableReplicas"].as_u64().is_some_and(|count| count > 0),
             follows_class: controller
                 .is_some_and(|it| it.kind == PROVIDER_CLASS && Some(&it.name) == metadata.name.as_ref()),
             replicas: spec["replicas"].as_u64(),
@@ -86,8 +108,33 @@ pub(crate) fn mounted_classes(pod: &Value) -> impl Iterator<Item = &str> {
     volumes.filter_map(|csi| csi["volumeAttributes"]["secretProviderClass"].as_str())
 }
 
-/// Says whether the Deployment is in place. `is_new` says that `class` has just been created, so that a Deployment is unlikely, and not
-/// worth a read.
+/// Gives `class` a placeholder that was made for `owner` but has lost its controller, as in a restore. Returns the
+/// Deployment as it is then.
+pub(super) async fn adopt(
+    cluster: &Cluster,
+    key: &Key,
+    owner: &OwnerId,
+    class: &Held<ProviderClass>,
+    found: Option<Arc<Held<Placeholder>>>,
+) -> Result<Option<Arc<Held<Placeholder>>>, ApiError> {
+    let is_orphan = |placeholder: &&Held<Placeholder>| {
+        let Held { marks, content, .. } = placeholder;
+        let has_lost_controller =
+            marks.controller.is_none() || (content.follows_class && !marks.belongs_to(&class.marks.uid));
+        has_lost_controller && marks.labelled && !marks.deleting && content.made_for.as_ref() == Some(owner)
+    };
+    let Some(orphan) = found.as_deref().filter(is_orphan) else { return Ok(found) };
+    let mut owners = vec![controller_reference(key, class)];
+    owners.extend(orphan.marks.co_owners.iter().map(|owner| json!(owner)));
+    cluster.placeholders.patch_metadata(key, orphan, json!({ "ownerReferences": owners })).await
+}
+
+fn controller_reference(key: &Key, class: &Held<ProviderClass>) -> Value {
+    names::controller(&format!("{DRIVER_GROUP}/v1"), PROVIDER_CLASS, key.name(), &class.marks.uid)
+}
+
+/// The Deployment, once it is in place. `is_new` says that `class` has just been created, so that a Deployment is
+/// unlikely, and not worth a read.
 pub(super) async fn reconcile(
     cluster: &Cluster,
     owner: &Owner,
@@ -95,11 +142,11 @@ pub(super) async fn reconcile(
     class: &Held<ProviderClass>,
     is_new: bool,
     report: &mut Report,
-) -> bool {
-    const FAILED: Reason = Reason::FailedUpdateOrCreatePlaceholderPodDeployment;
+) -> Option<Arc<Held<Placeholder>>> {
     let (store, key) = (&cluster.placeholders, report.key.clone());
     let found = if is_new { Ok(store.cache.get(&key)) } else { store.find(&key).await };
-    let Some(seen) = report.attempt(FAILED, found) else { return false };
+    let found = report.attempt(FAILED, found)?;
+    let seen = report.attempt(FAILED, adopt(cluster, &key, &owner.id, class, found).await)?;
     let selector = Placeholder::selector(seen.as_ref().map(|it| &it.content), &key);
     let template = json!({
         "metadata": pod_metadata(owner, &selector, class.content.generation),
@@ -108,28 +155,23 @@ pub(super) async fn reconcile(
     let spec =
         json!({ "replicas": 1, "revisionHistoryLimit": 2, "selector": selector, "template": template });
     match seen.as_deref() {
-        // That of a class that was deleted is about to be collected.
+        // This Deployment belongs to another owner's deleted class, so wait for garbage collection.
         Some(it)
             if !it.marks.belongs_to(&class.marks.uid) && it.marks.labelled && it.content.follows_class =>
         {
-            false
+            None
         }
         Some(it) if !it.marks.belongs_to(&class.marks.uid) => {
             report.name_conflict("Deployment");
-            false
+            None
         }
-        Some(it) if it.marks.deleting => false,
-        Some(it) if it.marks.labelled && it.content.digest == written(&spec) => true,
+        Some(it) if it.marks.deleting => None,
+        Some(it) if it.marks.labelled && it.content.digest == written(&spec) => seen,
         seen => {
-            let owners = [names::controller(
-                &format!("{DRIVER_GROUP}/v1"),
-                PROVIDER_CLASS,
-                key.name(),
-                &class.marks.uid,
-            )];
+            let owners = [controller_reference(&key, class)];
             let body =
                 json!({ "metadata": { "labels": names::labels(), "ownerReferences": owners }, "spec": spec });
-            report.attempt(FAILED, store.apply(&key, seen, body).await).is_some()
+            report.attempt(FAILED, store.apply(&key, seen, body).await)
         }
     }
 }

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use api::routing::items;
-use common::{Any, Object};
+use common::{Any, Object, shorten};
 use serde_json::{Value, json};
 
 use crate::access::{Identity, Source};
@@ -15,11 +15,16 @@ use crate::owner::Owner;
 use crate::report::{Reason, Report};
 use crate::uri::Address;
 
+/// More than any name in Key Vault has.
+const MAX_NAME_BYTES: usize = 256;
+
 #[derive(Debug, PartialEq)]
 pub(crate) struct ProviderClass {
     pub(super) generation: i64,
-    /// Whether it has the driver write a Secret.
-    pub(crate) writes_secret: bool,
+    /// Whether [`suspend`](super::suspend) has emptied it.
+    pub(crate) is_suspended: bool,
+    /// The certificate that it reads, if it does so as an identity of the nodes.
+    pub(crate) read_as_shared: Option<Address>,
     digest: Digest,
 }
 
@@ -27,10 +32,26 @@ impl Content for ProviderClass {
     fn of(object: &Object<Any>) -> Self {
         Self {
             generation: object.metadata.generation.unwrap_or_default(),
-            writes_secret: items(&object.spec["secretObjects"]).next().is_some(),
+            is_suspended: object.spec["secretObjects"].is_null() && object.spec["parameters"].is_null(),
+            read_as_shared: read_as_shared(&object.spec["parameters"]),
             digest: digest(object.spec.clone()),
         }
     }
+}
+
+/// Undoes [`objects`]. A name that cannot be read is empty, which only a grant of `*` allows.
+fn read_as_shared(parameters: &Value) -> Option<Address> {
+    if parameters["useVMManagedIdentity"] != "true" {
+        return None;
+    }
+    let parse = |text: &Value| serde_json::from_str::<Value>(text.as_str()?).ok();
+    let object = parse(&parameters["objects"]).and_then(|list| items(&list["array"]).find_map(parse));
+    let name = |value: &Value| shorten(value.as_str().unwrap_or_default().to_owned(), MAX_NAME_BYTES);
+    Some(Address {
+        vault: name(&parameters["keyvaultName"]),
+        name: name(&object.unwrap_or_default()["objectName"]),
+        version: None,
+    })
 }
 
 /// The owner's SecretProviderClass, once it says what it should.
@@ -43,11 +64,18 @@ pub(super) async fn reconcile(
     let (store, spec) = (&cluster.provider_classes, spec(&cluster.flags, report.key.name(), source));
     match store.cache.get(&report.key) {
         Some(class) if !class.marks.belongs_to(&owner.uid) => {
-            report.name_conflict(PROVIDER_CLASS);
+            // Otherwise its adoption has lost a race, and is tried again.
+            if !cluster.was_made_for(owner, &report.key, &class.marks) {
+                report.name_conflict(PROVIDER_CLASS);
+            }
             None
         }
         Some(class) if class.marks.deleting => None,
-        Some(class) if class.marks.are_right_for(owner) && class.content.digest == digest(spec.clone()) => {
+        Some(class)
+            if class.marks.are_right_for(owner)
+                && class.marks.has_owner_annotation
+                && class.content.digest == digest(spec.clone()) =>
+        {
             Some(class)
         }
         seen => {

@@ -64,7 +64,9 @@ fn read(Bundle { id, value }: Bundle) -> Result<Material, String> {
         let bytes =
             openssl::base64::decode_block(&text).map_err(|_| "it is neither PEM nor a PFX in base64")?;
         let bytes = Zeroizing::new(bytes);
-        if is_pem(&bytes) { Pair::from_pem(&bytes) } else { Pair::from_pfx(&bytes) }
+        // A PFX starts with a long SEQUENCE, and can hold PEM text in a bag or a name.
+        let is_der = matches!(bytes[..], [0x30, 0x80..=0x84, ..]);
+        if is_pem(&bytes) && !is_der { Pair::from_pem(&bytes) } else { Pair::from_pfx(&bytes) }
     };
     pair.and_then(|pair| Material::new(id, &pair)).map_err(|error| match error {
         pki::Error::NoKey => {

@@ -19,7 +19,7 @@ pub(crate) use self::azure::Azure;
 use self::poll::Latest;
 pub(crate) use self::poller::Poller;
 use crate::cluster::Cluster;
-use crate::held::{Digest, Held, metadata_for};
+use crate::held::{Digest, Held, is_pin, metadata_for};
 use crate::names::{DRIVER_LABEL, TLS_TYPE};
 use crate::owner::Owner;
 use crate::report::{Reason, Report, Validity};
@@ -41,13 +41,14 @@ enum Plan {
 fn plan(
     owner: &Owner,
     seen: Option<&Held<Stored>>,
+    was_made_for_owner: bool,
     has_class: bool,
     offer: (&Digest, Validity),
     now: Timestamp,
 ) -> Plan {
     let Some(Held { marks, content, .. }) = seen else { return Plan::Write };
     let (digest, validity) = offer;
-    if !(marks.belongs_to(&owner.uid) || (content.from_driver && has_class)) {
+    if !(was_made_for_owner || (content.from_driver && has_class)) {
         Plan::Leave
     } else if marks.are_right_for(owner) && !content.from_driver && content.digest == *digest {
         Plan::Keep
@@ -71,8 +72,10 @@ pub(crate) async fn serve(cluster: &Cluster, owner: &Owner, latest: Latest, repo
 async fn store(cluster: &Cluster, owner: &Owner, material: &Material, report: &mut Report) -> Option<()> {
     let (key, now, Material { id, validity, .. }) = (report.key.clone(), report.now, material);
     let class = cluster.provider_classes.owned(&key, owner);
-    let judge =
-        |seen: Option<&Held<Stored>>| plan(owner, seen, class.is_some(), (&material.digest, *validity), now);
+    let judge = |seen: Option<&Held<Stored>>| {
+        let was_made_for_owner = seen.is_some_and(|it| cluster.was_made_for(owner, &key, &it.marks));
+        plan(owner, seen, was_made_for_owner, class.is_some(), (&material.digest, *validity), now)
+    };
     let seen = report.attempt(FAILED, cluster.secrets.find(&key).await)?;
     let plan = judge(seen.as_deref());
     match plan {
@@ -89,7 +92,7 @@ async fn store(cluster: &Cluster, owner: &Owner, material: &Material, report: &m
         }
         Plan::Write | Plan::Keep => {
             let class = match &class {
-                Some(class) => Some(handover::stop_driver(cluster, class.clone(), report).await?),
+                Some(class) => Some(handover::stop_driver(cluster, &owner.id, class.clone(), report).await?),
                 None => None,
             };
             if plan == Plan::Write {
@@ -124,6 +127,10 @@ async fn write(
         return secrets.write(secrets.api.create(key, &body)).await;
     };
     body["metadata"]["resourceVersion"] = json!(seen.version);
+    // The driver's owners are its placeholders, which are about to go.
+    let co_owners = seen.marks.co_owners.iter().filter(|it| !seen.content.from_driver || is_pin(it));
+    body["metadata"]["ownerReferences"] =
+        [owner.controller_reference()].into_iter().chain(co_owners.map(|it| json!(it))).collect();
     body["metadata"]["labels"][DRIVER_LABEL] = Value::Null;
     secrets.write(secrets.api.update(key, &body)).await
 }
@@ -162,12 +169,19 @@ mod tests {
             ("an early offer", secret("u1", false, 0, Some(valid)), false, future, Plan::HoldBack),
             ("both invalid", secret("u1", false, 0, Some(past)), false, future, Plan::Write),
             ("blanked", secret("u1", false, 0, None), false, past, Plan::Write),
+            ("restored", secret("u0", false, 1, Some(valid)), false, valid, Plan::Write),
             ("our labels on a stranger's", secret("u2", false, 1, Some(valid)), true, valid, Plan::Leave),
             ("the driver's, for us", secret("rs", true, 1, Some(valid)), true, valid, Plan::Write),
             ("the driver's, and better", secret("rs", true, 0, Some(valid)), true, past, Plan::HoldBack),
             ("the driver's, for another", secret("rs", true, 0, Some(valid)), false, valid, Plan::Leave),
         ] {
-            assert_eq!(plan(&owner, seen.as_ref(), has_class, (&[1; 32], offered), at(10)), want, "{case}");
+            let is_own =
+                seen.as_ref().is_some_and(|it| it.marks.belongs_to("u1") || it.marks.belongs_to("u0"));
+            assert_eq!(
+                plan(&owner, seen.as_ref(), is_own, has_class, (&[1; 32], offered), at(10)),
+                want,
+                "{case}"
+            );
         }
     }
 }

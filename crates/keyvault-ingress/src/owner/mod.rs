@@ -1,5 +1,6 @@
 //! What an Ingress or a Gateway asks for.
 
+use std::collections::BTreeSet;
 use std::fmt;
 
 pub(crate) use api::routing::Kind;
@@ -19,6 +20,19 @@ pub(crate) struct OwnerId {
     pub(crate) key: Key,
 }
 
+impl OwnerId {
+    /// The value of the annotation [`names::OWNER`].
+    pub(crate) fn to_annotation(&self) -> String {
+        format!("{}/{}", self.kind.name(), self.key.name())
+    }
+
+    /// The owner of this kind and name, if there can be one.
+    pub(crate) fn parse(namespace: &str, kind: &str, name: &str) -> Option<Self> {
+        let kind = Kind::ALL.into_iter().find(|known| known.name() == kind)?;
+        is_dns_subdomain(name).then(|| Self { kind, key: Key::new(namespace, name) })
+    }
+}
+
 impl fmt::Display for OwnerId {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(f, "{} {}", self.kind.name(), self.key)
@@ -34,6 +48,8 @@ pub(crate) struct Owner {
     pub(crate) class: String,
     pub(crate) deleting: bool,
     pub(crate) references: Vec<Reference>,
+    /// The Secrets that its TLS fields name, of those whose names could be ours.
+    pub(crate) secrets_in_use: Vec<Key>,
     /// The name and UID of a Service from which it was made.
     pub(crate) service: Option<(String, String)>,
 }
@@ -47,8 +63,6 @@ pub(crate) struct Reference {
     /// Or why it cannot be understood.
     pub(crate) wish: Result<Wish, String>,
     pub(crate) wiring: Wiring,
-    /// The Secrets that a listener names now.
-    pub(crate) wired: Vec<String>,
 }
 
 #[derive(Debug)]
@@ -82,6 +96,7 @@ impl Owner {
             }
         };
         references.shrink_to_fit();
+        let secrets_in_use = secrets_in_use(kind, key.namespace(), &object.spec);
         let owners = object.metadata.owner_references.unwrap_or_default();
         let service = owners.into_iter().find(|it| it.kind == "Service" && it.api_version == "v1");
         Self {
@@ -91,6 +106,7 @@ impl Owner {
             class: object.spec[class].as_str().unwrap_or_default().to_owned(),
             deleting: object.metadata.deletion_timestamp.is_some(),
             references,
+            secrets_in_use,
             service: service.filter(|_| kind == Kind::Ingress).map(|it| (it.name, it.uid)),
         }
     }
@@ -107,6 +123,32 @@ impl Owner {
     pub(crate) fn controller_reference(&self) -> Value {
         names::controller(self.id.kind.api_version(), self.id.kind.name(), self.id.key.name(), &self.uid)
     }
+}
+
+fn secrets_in_use(kind: Kind, namespace: &str, spec: &Value) -> Vec<Key> {
+    let key = |namespace: &str, name: &Value| {
+        let name = name.as_str()?;
+        let could_be_ours = Kind::ALL.into_iter().any(|kind| name.starts_with(names::prefix(kind)));
+        (could_be_ours && is_dns_subdomain(name) && is_dns_subdomain(namespace))
+            .then(|| Key::new(namespace, name))
+    };
+    let is_secret = |reference: &&Value| {
+        filled(reference["group"].as_str()).is_none()
+            && filled(reference["kind"].as_str()).is_none_or(|kind| kind == "Secret")
+    };
+    let keys: BTreeSet<_> = match kind {
+        Kind::Ingress => {
+            items(&spec["tls"]).filter_map(|entry| key(namespace, &entry["secretName"])).collect()
+        }
+        Kind::Gateway => items(&spec["listeners"])
+            .flat_map(|listener| items(&listener["tls"]["certificateRefs"]))
+            .filter(is_secret)
+            .filter_map(|reference| {
+                key(filled(reference["namespace"].as_str()).unwrap_or(namespace), &reference["name"])
+            })
+            .collect(),
+    };
+    keys.into_iter().collect()
 }
 
 fn of_ingress(owner: &Key, ingress: &Object<Any>, suffix: Option<&str>) -> Option<Reference> {
@@ -133,7 +175,7 @@ fn of_ingress(owner: &Key, ingress: &Object<Any>, suffix: Option<&str>) -> Optio
     } else {
         Wiring::Missing
     };
-    Some(Reference { key, listener: None, wish, wiring, wired: Vec::new() })
+    Some(Reference { key, listener: None, wish, wiring })
 }
 
 fn of_listener(owner: &Key, at: usize, listener: &Value, suffix: Option<&str>) -> Option<Reference> {
@@ -151,9 +193,7 @@ fn of_listener(owner: &Key, at: usize, listener: &Value, suffix: Option<&str>) -
     let key = claim(owner, &format!("{}{}-{name}", names::prefix(Kind::Gateway), owner.name()));
     let entry = json!({ "group": "", "kind": "Secret", "name": key.name(), "namespace": key.namespace() });
     let wiring = wire(&format!("/spec/listeners/{at}/tls/certificateRefs"), &tls["certificateRefs"], entry);
-    let wired =
-        items(&tls["certificateRefs"]).filter_map(|it| it["name"].as_str()).map(str::to_owned).collect();
-    Some(Reference { key, listener: Some(name.to_owned()), wish, wiring, wired })
+    Some(Reference { key, listener: Some(name.to_owned()), wish, wiring })
 }
 
 fn wish(owner: &Key, uri: &str, account: Option<&str>, suffix: Option<&str>) -> Result<Wish, String> {

@@ -59,3 +59,21 @@ fn a_long_name_is_cut_to_a_valid_one() {
     let owner = owner(Kind::Ingress, &format!("{stem}--bbb"), json!({ URI: WEB }), json!({}));
     assert_eq!(owner.references[0].key.name(), format!("keyvault-{stem}"));
 }
+
+#[test]
+fn every_secret_that_could_be_ours_counts_as_in_use_with_or_without_annotations() {
+    let tls =
+        json!([{ "secretName": "keyvault-b" }, { "secretName": "own" }, {}, { "secretName": "keyvault-b" }]);
+    let ingress = owner(Kind::Ingress, "a", json!({}), json!({ "tls": tls }));
+    assert_eq!(ingress.secrets_in_use, [Key::new("ns", "keyvault-b")]);
+
+    let references = json!([
+        { "name": "kv-gw-cert-gw-old" },
+        { "group": "", "kind": "Secret", "namespace": "far", "name": "keyvault-b" },
+        { "kind": "ConfigMap", "name": "keyvault-c" },
+        { "group": "example.test", "name": "keyvault-d" },
+    ]);
+    let spec = json!({ "listeners": [7, { "name": "new", "tls": { "certificateRefs": references } }] });
+    let gateway = owner(Kind::Gateway, "gw", json!({}), spec);
+    assert_eq!(gateway.secrets_in_use, [Key::new("far", "keyvault-b"), Key::new("ns", "kv-gw-cert-gw-old")]);
+}

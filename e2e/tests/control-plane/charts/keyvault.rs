@@ -54,7 +54,7 @@ fn everything(mode: &str) -> Result<Value> {
             "grants": [{ "namespaces": ["*"], "vault": "007", "certificates": ["no", "1e3"] }],
         },
         "csi": {
-            "watchSecrets": true,
+            "watchSecrets": false,
             "placeholder": { "registry": "mirror.test/", "image": "pause.test/pause:1", "scheduling": "any" },
         },
         "direct": {
@@ -77,9 +77,9 @@ async fn its_rights_are_those_tested_and_follow_its_flags() -> Result<()> {
     let tested = manifests::parse(Operator::RBAC)?;
     let part = |name: &str| rules(named(&tested, "ClusterRole", &format!("e2e-keyvault-{name}")));
     for (values, parts) in [
-        (json!({}), "base csi nginx"),
+        (json!({}), "base csi nginx secrets"),
         (json!({ "mode": "direct" }), "base direct nginx"),
-        (everything("csi")?, "base csi gateways secrets"),
+        (everything("csi")?, "base csi gateways"),
         (everything("direct")?, "base direct gateways"),
     ] {
         let objects = objects_for(values).await?;
@@ -128,7 +128,7 @@ async fn each_mode_gets_its_own_flags_in_a_pod_that_a_restricted_namespace_admit
         --ingress-class=a --ingress-class=b --enable-gateway-tls --gateway-class=c --msi=shared \
         --grants=/etc/kubetrust/config/grants.yaml";
     let csi = "--registry=mirror.test --placeholder-image=pause.test/pause:1 --placeholder-scheduling=any \
-        --watch-secrets";
+        --watch-secrets=false";
     let direct = "--azure-ca-file=/etc/kubetrust/config/ca.crt --poll-interval=1m30s \
         --token-audience=api://other --authority-host=https://login.test/";
     let variables = json!([
@@ -180,12 +180,17 @@ async fn a_new_ca_replaces_the_pods_and_new_grants_do_not() -> Result<()> {
 }
 
 #[tokio::test]
-async fn the_notes_warn_exactly_when_everyone_may_use_the_shared_identity() -> Result<()> {
+async fn the_notes_warn_exactly_when_the_shared_identity_has_no_grant() -> Result<()> {
     for (flags, warns, limits) in [
         ("", false, false),
         ("--set sharedIdentity.clientId=a", true, false),
-        ("--set sharedIdentity.clientId=a --set-json sharedIdentity.grants=[]", false, true),
-        ("--set sharedIdentity.clientId=a,mode=direct", false, false),
+        ("--set sharedIdentity.clientId=a --set-json sharedIdentity.grants=[]", true, true),
+        (
+            r#"--set-json sharedIdentity={"clientId":"a","grants":[{"namespaces":["a"],"vault":"*","certificates":["a"]}]}"#,
+            false,
+            true,
+        ),
+        ("--set sharedIdentity.clientId=a,mode=direct", true, false),
     ] {
         let mut helm = binaries::command(binaries::tool("helm")?);
         helm.args([

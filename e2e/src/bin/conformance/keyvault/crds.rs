@@ -71,7 +71,24 @@ async fn in_csi_mode(
     namespace: &str,
     launch: &Launch<'_>,
 ) -> Result<BTreeMap<String, Value>> {
-    let (operator, current) = (launch.start().await?, uri(VAULT, CERTIFICATE));
+    let grants = plane.write_file("grants.yaml", keyvault::GRANT_EVERYTHING)?;
+    let operator = launch.clone().args(&["--grants", &grants.to_string_lossy()]).start().await?;
+    // No driver runs here, and a listener is repointed only once its Secret exists.
+    for listener in SERVED {
+        let (name, labels) = (
+            format!("kv-gw-cert-{GATEWAY}-{listener}"),
+            json!({ "secrets-store.csi.k8s.io/managed": "true" }),
+        );
+        let secret = json!({
+            "apiVersion": "v1",
+            "kind": "Secret",
+            "metadata": { "name": name, "namespace": namespace, "labels": labels },
+            "type": "kubernetes.io/tls",
+            "stringData": { "tls.crt": "unread", "tls.key": "unread" },
+        });
+        plane.apply(&secret.to_string()).await?;
+    }
+    let current = uri(VAULT, CERTIFICATE);
     let pinned = format!("{current}/{:032x}", 1);
     let ingresses = [("own", &current, Some(ACCOUNT)), ("shared-and-pinned", &pinned, None)];
     for (name, uri, account) in ingresses {

@@ -5,7 +5,7 @@ use e2e::eventually;
 use e2e::keyvault::Operator;
 use serde_json::json;
 
-use super::scene::{DEPLOYMENT, GATEWAY, INGRESS, SPC, Scene, uid};
+use super::scene::{DEPLOYMENT, GATEWAY, INGRESS, SECRET, SPC, Scene, uid};
 use super::wire::{ACCOUNT, URI, WEB, listener};
 
 #[tokio::test]
@@ -50,7 +50,8 @@ async fn without_their_flags_there_is_no_shared_identity_and_no_gateway_support(
 }
 
 #[tokio::test]
-async fn grants_limit_the_shared_identity_and_a_withdrawn_one_deletes_nothing() -> Result<()> {
+async fn grants_limit_the_shared_identity_and_a_withdrawn_one_stops_the_driver_but_keeps_the_secret()
+-> Result<()> {
     let scene = Scene::new().await?;
     let grants = |certificate: &str| {
         json!([
@@ -83,19 +84,29 @@ async fn grants_limit_the_shared_identity_and_a_withdrawn_one_deletes_nothing() 
     failing(Some(1.0)).await?;
 
     // An Ingress that is served cannot be pointed at more than is granted, either.
-    let class = scene.get(SPC, "keyvault-shop").await?;
     scene.served("turned").await?;
     let turned = scene.get(SPC, "keyvault-turned").await?;
     scene.annotate(INGRESS, "turned", json!({ URI: format!("{WEB}-payroll") })).await?;
     scene.warned(INGRESS, "turned", "NotPermitted", "").await?;
 
+    scene.caught_up().await?;
+    assert_eq!(scene.get(SPC, "keyvault-turned").await?, turned);
+
+    // An invalid annotation leaves the old SecretProviderClass in force, but does not shield it.
+    scene.served("garbled").await?;
+    scene.annotate(INGRESS, "garbled", json!({ URI: "" })).await?;
+    let secret = scene.driver_secret("keyvault-shop", "served").await?;
     std::fs::write(&file, grants("web-bank"))?;
     scene.made(DEPLOYMENT, "keyvault-bank").await?;
     scene.warned(INGRESS, "shop", "NotPermitted", "").await?;
-    scene.caught_up().await?;
-    assert_eq!(
-        [scene.get(SPC, "keyvault-shop").await?, scene.get(SPC, "keyvault-turned").await?],
-        [class, turned]
-    );
-    failing(None).await
+    for name in ["shop", "turned", "garbled"] {
+        scene.suspended(&format!("keyvault-{name}")).await?;
+        scene.warned(INGRESS, name, "SecretNotRenewed", "").await?;
+    }
+    failing(None).await?;
+
+    std::fs::write(&file, grants("web"))?;
+    scene.as_on_aks("keyvault-shop", &scene.get(INGRESS, "shop").await?, None).await?;
+    assert_eq!(scene.get(SECRET, "keyvault-shop").await?, secret);
+    Ok(())
 }

@@ -37,6 +37,7 @@ async fn bad_listeners_are_named_and_do_not_block_the_good_one() -> Result<()> {
     ]);
     let edge = scene.gateway("edge", listeners.clone()).await?;
 
+    scene.driver_secret("kv-gw-cert-edge-good", "served").await?;
     listeners[5]["tls"]["certificateRefs"] = reference(&scene, "kv-gw-cert-edge-good");
     scene.shows(GATEWAY, "edge", "/spec/listeners", listeners).await?;
     scene.as_on_aks("kv-gw-cert-edge-good", &edge, Some("reader")).await?;
@@ -50,11 +51,14 @@ async fn bad_listeners_are_named_and_do_not_block_the_good_one() -> Result<()> {
 }
 
 #[tokio::test]
-async fn removed_listeners_and_a_changed_class_are_cleaned_up_but_a_broken_listener_is_not() -> Result<()> {
+async fn a_listeners_objects_are_cleaned_up_only_once_no_listener_names_its_secret() -> Result<()> {
     let scene = Scene::new().await?;
     let _operator = scene.start(&[]).await?;
     let names = ["removed", "bare", "broken", "kept"];
     scene.gateway("edge", json!(names.map(|name| listener(name, WEB)))).await?;
+    for name in names {
+        scene.driver_secret(&format!("kv-gw-cert-edge-{name}"), "served").await?;
+    }
     let settled = names.map(|name| {
         let mut listener = listener(name, WEB);
         listener["tls"]["certificateRefs"] = reference(&scene, &format!("kv-gw-cert-edge-{name}"));
@@ -70,14 +74,20 @@ async fn removed_listeners_and_a_changed_class_are_cleaned_up_but_a_broken_liste
     scene.patch(GATEWAY, "edge", json!({ "spec": { "listeners": listeners } })).await?;
 
     scene.cleaned_up("kv-gw-cert-edge-removed").await?;
-    scene.cleaned_up("kv-gw-cert-edge-bare").await?;
+    scene.suspended("kv-gw-cert-edge-bare").await?;
+    scene.warned(GATEWAY, "edge", "SecretNotRenewed", "kv-gw-cert-edge-bare").await?;
     scene.warned(GATEWAY, "edge", "InvalidInput", "broken").await?;
-    assert_eq!(scene.list(SPC).await?, classes[1..3]);
+    assert_eq!(scene.list(SPC).await?[1..], classes[1..3]);
 
     scene.patch(GATEWAY, "edge", json!({ "spec": { "gatewayClassName": "unserved" } })).await?;
-    scene.cleaned_up("kv-gw-cert-edge-broken").await?;
-    scene.cleaned_up("kv-gw-cert-edge-kept").await?;
+    scene.suspended("kv-gw-cert-edge-broken").await?;
+    scene.suspended("kv-gw-cert-edge-kept").await?;
     assert_eq!(scene.get(GATEWAY, "edge").await?["spec"]["listeners"], listeners);
+
+    scene.patch(GATEWAY, "edge", json!({ "spec": { "listeners": [] } })).await?;
+    for name in ["bare", "broken", "kept"] {
+        scene.cleaned_up(&format!("kv-gw-cert-edge-{name}")).await?;
+    }
     Ok(())
 }
 
@@ -101,6 +111,7 @@ async fn of_two_listeners_with_one_name_the_second_waits_for_the_first_to_go() -
     scene.delete(GATEWAY, "a-b").await?;
     let class = scene.shows(SPC, name, "/metadata/ownerReferences", controlled_by(&second)).await?;
     scene.shows(DEPLOYMENT, name, "/metadata/ownerReferences", controlled_by(&class)).await?;
+    scene.driver_secret(name, "served").await?;
     scene
         .shows(GATEWAY, "a", "/spec/listeners/0/tls/certificateRefs", reference(&scene, name))
         .await

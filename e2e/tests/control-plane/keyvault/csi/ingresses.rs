@@ -4,9 +4,10 @@ use anyhow::Result;
 use e2e::authority::Credential;
 use e2e::eventually;
 use jiff::SignedDuration;
+use kube::api::Patch;
 use serde_json::json;
 
-use super::scene::{DEPLOYMENT, GATEWAY, INGRESS, SECRET, SPC, Scene};
+use super::scene::{DEPLOYMENT, GATEWAY, INGRESS, POD, SECRET, SPC, Scene, text};
 use super::wire::{MANAGED, URI, WEB, listener};
 
 #[tokio::test]
@@ -27,13 +28,18 @@ async fn an_ingress_that_names_another_secret_is_warned_and_left_unchanged() -> 
 }
 
 #[tokio::test]
-async fn managed_tls_follows_the_rules_and_outlasts_the_reference() -> Result<()> {
+async fn managed_tls_waits_for_the_secret_follows_the_rules_and_outlasts_the_reference() -> Result<()> {
     let scene = Scene::new().await?;
     let _operator = scene.start(&[]).await?;
     let mut draft = scene.draft("shop", json!({ URI: WEB, MANAGED: "True" }));
     draft["spec"]["rules"] = json!([{ "host": "www.test" }, {}, { "host": "*.api.test" }]);
     draft["spec"]["tls"] = json!([{ "secretName": "one" }, { "hosts": ["two.test"], "secretName": "two" }]);
     let created = scene.create(INGRESS, draft).await?;
+
+    scene.made(DEPLOYMENT, "keyvault-shop").await?;
+    scene.caught_up().await?;
+    assert_eq!(scene.get(INGRESS, "shop").await?, created, "there is no Secret yet");
+    scene.driver_secret("keyvault-shop", "served").await?;
 
     let tls = json!([{ "hosts": ["www.test", "*.api.test"], "secretName": "keyvault-shop" }]);
     let patched = scene.shows(INGRESS, "shop", "/spec/tls", tls).await?;
@@ -58,7 +64,7 @@ async fn managed_tls_follows_the_rules_and_outlasts_the_reference() -> Result<()
     assert_eq!(scene.names(SPC).await?, ["keyvault-shop"]);
 
     scene.annotate(INGRESS, "shop", json!({ MANAGED: null })).await?;
-    scene.cleaned_up("keyvault-shop").await?;
+    scene.suspended("keyvault-shop").await?;
     assert_eq!(scene.get(INGRESS, "shop").await?["spec"]["tls"], tls);
     Ok(())
 }
@@ -71,6 +77,9 @@ async fn settled_owners_are_not_written_again_even_after_a_restart() -> Result<(
     draft["spec"]["tls"] = json!([]);
     scene.create(INGRESS, draft).await?;
     scene.gateway("edge", json!([listener("https", WEB)])).await?;
+    for name in names {
+        scene.driver_secret(name, "served").await?;
+    }
     let reference = "/spec/listeners/0/tls/certificateRefs/0/name";
     let shop = scene.shows(INGRESS, "shop", "/spec/tls/0/secretName", json!(names[0])).await?;
     let edge = scene.shows(GATEWAY, "edge", reference, json!(names[1])).await?;
@@ -97,9 +106,9 @@ async fn settled_owners_are_not_written_again_even_after_a_restart() -> Result<(
 }
 
 #[tokio::test]
-async fn with_watch_secrets_a_stale_certificate_is_reported_before_it_expires() -> Result<()> {
+async fn a_stale_certificate_is_reported_before_it_expires() -> Result<()> {
     let (scene, name) = (Scene::new().await?, "keyvault-shop");
-    let operator = scene.start(&["--watch-secrets"]).await?;
+    let operator = scene.start(&[]).await?;
     scene.served("shop").await?;
     let with_hours_left = |hours| {
         let lifetime = SignedDuration::from_hours(hours);
@@ -129,4 +138,22 @@ async fn with_watch_secrets_a_stale_certificate_is_reported_before_it_expires() 
     expiry_is(expiry).await?;
     assert_eq!(scene.get(SECRET, name).await?, secret);
     Ok(())
+}
+
+#[tokio::test]
+async fn without_reading_secrets_managed_tls_waits_for_the_placeholders_pod() -> Result<()> {
+    let scene = Scene::new().await?;
+    let _operator = scene.start(&["--watch-secrets=false"]).await?;
+    let mut draft = scene.draft("shop", json!({ URI: WEB, MANAGED: "true" }));
+    draft["spec"]["tls"][0]["secretName"] = json!("old");
+    let created = scene.create(INGRESS, draft).await?;
+    let pod = scene.pod("keyvault-shop").await?;
+    scene.caught_up().await?;
+    assert_eq!(scene.get(INGRESS, "shop").await?, created);
+
+    let ready =
+        json!({ "status": { "phase": "Running", "conditions": [{ "type": "Ready", "status": "True" }] } });
+    let name = text(&pod["metadata"]["name"]);
+    scene.api(POD).patch_status(name, &Default::default(), &Patch::Merge(ready)).await?;
+    scene.shows(INGRESS, "shop", "/spec/tls/0/secretName", json!("keyvault-shop")).await.map(drop)
 }

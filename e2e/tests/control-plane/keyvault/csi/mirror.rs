@@ -42,7 +42,13 @@ async fn a_failed_mount_shows_on_the_ingress_its_service_or_the_gateway() -> Res
     let shop = scene.create(INGRESS, draft).await?;
     let edge = scene.gateway("edge", json!([listener("https", WEB)])).await?;
 
-    for reason in ["FailedMount", "MountRotationFailed", "SecretRotationFailed", "FailedToCreateSecret"] {
+    for reason in [
+        "FailedScheduling",
+        "FailedMount",
+        "MountRotationFailed",
+        "SecretRotationFailed",
+        "FailedToCreateSecret",
+    ] {
         for name in ["keyvault-shop", "kv-gw-cert-edge-https"] {
             report(&scene, &scene.pod(name).await?, "Warning", reason, CAUSE).await?;
         }
@@ -105,7 +111,7 @@ async fn only_failures_of_the_owners_own_placeholder_are_mirrored() -> Result<()
     }
     let gone = json!({ "metadata": { "name": "keyvault-shop-gone" } });
     report(&scene, &gone, "Warning", "FailedMount", "the pod is gone").await?;
-    report(&scene, &shop, "Warning", "FailedScheduling", "another reason").await?;
+    report(&scene, &shop, "Warning", "BackOff", "another reason").await?;
     report(&scene, &shop, "Normal", "FailedMount", "no warning").await?;
 
     report(&scene, &shop, "Warning", "SecretRotationFailed", CAUSE).await?;

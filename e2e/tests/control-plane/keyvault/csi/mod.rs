@@ -3,6 +3,7 @@
 mod adoption;
 mod flags;
 mod gateways;
+mod in_use;
 mod ingresses;
 mod input;
 mod mirror;
@@ -10,5 +11,7 @@ mod outcomes;
 mod ownership;
 mod placeholder;
 mod process;
+mod removal;
+mod restore;
 mod scene;
 mod wire;

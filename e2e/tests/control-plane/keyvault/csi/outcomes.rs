@@ -38,6 +38,12 @@ impl Scene {
         .await
     }
 
+    /// Waits until the driver can no longer read the vault for `name`, while the Secret's owner stays.
+    pub(super) async fn suspended(&self, name: &str) -> Result<()> {
+        self.shows(SPC, name, "/spec", json!({ "provider": "azure" })).await?;
+        self.shows(DEPLOYMENT, name, "/spec/replicas", json!(0)).await.map(drop)
+    }
+
     /// A pod of the placeholder `name`, once the controller manager has made one.
     pub(super) async fn pod(&self, name: &str) -> Result<Value> {
         eventually(&format!("{name} has a pod"), || async {

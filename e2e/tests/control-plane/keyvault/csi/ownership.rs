@@ -48,11 +48,12 @@ async fn objects_of_others_are_neither_changed_nor_deleted_whatever_their_labels
 }
 
 #[tokio::test]
-async fn a_removed_reference_or_owner_and_a_move_to_another_class_are_cleaned_up() -> Result<()> {
+async fn a_removed_reference_or_owner_and_a_move_to_another_class_clean_up_an_unused_secret() -> Result<()> {
     let scene = Scene::new().await?;
     let _operator = scene.start(&[]).await?;
     for name in ["plain", "moved", "classless", "deleted", "kept"] {
         scene.served(name).await?;
+        scene.patch(INGRESS, name, json!({ "spec": { "tls": null } })).await?;
     }
 
     let plain = scene.annotate(INGRESS, "plain", json!({ URI: null })).await?;
@@ -65,6 +66,19 @@ async fn a_removed_reference_or_owner_and_a_move_to_another_class_are_cleaned_up
     }
     assert_eq!(scene.names(SPC).await?, ["keyvault-kept"]);
     assert_eq!([scene.get(INGRESS, "plain").await?, scene.get(INGRESS, "moved").await?], [plain, moved]);
+    Ok(())
+}
+
+#[tokio::test]
+async fn the_driver_is_not_started_on_somebody_elses_secret() -> Result<()> {
+    let scene = Scene::new().await?;
+    let _operator = scene.start(&[]).await?;
+    let secret = json!({ "metadata": { "name": "keyvault-shop" }, "stringData": { "password": "mine" } });
+    scene.create(SECRET, secret).await?;
+    scene.ingress("shop", json!({ URI: WEB })).await?;
+
+    scene.warned(INGRESS, "shop", "NameConflict", "Secret keyvault-shop").await?;
+    assert_eq!(scene.names(SPC).await?, [""; 0]);
     Ok(())
 }
 
@@ -123,7 +137,9 @@ async fn classes_come_from_nginx_ingress_controllers_whose_own_objects_are_untou
         scene.create(INGRESS, draft).await?;
     }
 
-    let _operator = Operator::start(plane, &["--msi", MSI, "--cloud", "AzurePublicCloud"]).await?;
+    let _operator =
+        Operator::start(plane, &["--msi", MSI, "--grants", &scene.grants, "--cloud", "AzurePublicCloud"])
+            .await?;
 
     scene.served("shop").await?;
     scene.made(DEPLOYMENT, "keyvault-default").await?;

@@ -106,6 +106,19 @@ async fn edited_and_deleted_objects_are_repaired() -> Result<()> {
 }
 
 #[tokio::test]
+async fn the_ingress_says_why_the_placeholders_pod_is_refused() -> Result<()> {
+    let scene = Scene::new().await?;
+    let limits = json!([{ "type": "Container", "min": { "memory": "64Mi" } }]);
+    let range = json!({ "metadata": { "name": "team" }, "spec": { "limits": limits } });
+    scene.create(("", "v1", "LimitRange"), range).await?;
+    let _operator = scene.start(&[]).await?;
+    scene.served("shop").await?;
+
+    let reason = "FailedUpdateOrCreatePlaceholderPodDeployment";
+    scene.warned(INGRESS, "shop", reason, "minimum memory usage per Container is 64Mi").await.map(drop)
+}
+
+#[tokio::test]
 async fn long_names_are_cut_to_fit_labels_and_object_names() -> Result<()> {
     let scene = Scene::new().await?;
     let _operator = scene.start(&[]).await?;

@@ -28,6 +28,10 @@ async fn each_failed_write_is_reported_and_retried() -> Result<()> {
     let edge = scene.gateway("edge", json!([listener("https", WEB)])).await?;
 
     for (rules, reason) in outages {
+        if reason == "FailedUpdateUpstreamCertRef" {
+            scene.driver_secret("keyvault-shop", "served").await?;
+            scene.driver_secret("kv-gw-cert-edge-https", "served").await?;
+        }
         scene.warned(INGRESS, "shop", reason, "").await?;
         scene.warned(GATEWAY, "edge", reason, "").await?;
         drop(rules);
@@ -48,6 +52,7 @@ async fn an_edit_made_while_the_owner_patch_is_under_way_is_not_lost() -> Result
     let path = format!("/namespaces/{}/gateways/edge", scene.name);
     let slow = proxy.add(Rule::new("PATCH", path, Fault::Delay(std::time::Duration::from_secs(2))).times(1));
     scene.gateway("edge", json!([listener("https", WEB)])).await?;
+    scene.driver_secret("kv-gw-cert-edge-https", "served").await?;
     eventually("the patch is under way", || async {
         ensure!(slow.hits() == 1);
         Ok(())
@@ -85,7 +90,7 @@ async fn a_missing_crd_or_right_is_named_and_waited_for() -> Result<()> {
     let no_deployments = r#"[{"op": "remove", "path": "/rules/1"}]"#;
     plane.kubectl(&["patch", "clusterrole", "e2e-keyvault-csi", "--type=json", "-p", no_deployments]).await?;
     install_crds(plane).await?;
-    operator.wait_until_unready("patch on deployments.apps").await?;
+    operator.wait_until_unready("patch, delete on deployments.apps").await?;
 
     plane.apply(Operator::RBAC).await?;
     operator.wait_until_ready().await?;

@@ -2,7 +2,7 @@
 
 use anyhow::Result;
 use e2e::ControlPlane;
-use e2e::keyvault::{Launch, Operator};
+use e2e::keyvault::{GRANT_EVERYTHING, Launch, Operator};
 use kube::api::{ApiResource, DeleteParams, DynamicObject, ListParams, Patch, PatchParams, PostParams};
 use kube::core::GroupVersionKind;
 use kube::{Api, Client, ResourceExt};
@@ -29,6 +29,8 @@ pub(super) struct Scene {
     client: Client,
     /// The name of the namespace, and of the Ingress class and the Gateway class.
     pub(super) name: String,
+    /// The path of a file that grants everything.
+    pub(super) grants: String,
 }
 
 impl Scene {
@@ -39,17 +41,22 @@ impl Scene {
 
     pub(super) async fn on(plane: &'static ControlPlane) -> Result<Self> {
         let name = plane.namespace("csi").await?;
-        let scene = Self { plane, client: plane.client()?, name };
+        let grants = plane.write_file("grants.yaml", GRANT_EVERYTHING)?.display().to_string();
+        let scene = Self { plane, client: plane.client()?, name, grants };
         scene.account("reader", READER).await?;
         Ok(scene)
     }
 
-    /// An operator for this scene's classes, with a shared identity and these further flags.
+    /// An operator for this scene's classes, with a shared identity that may read everything, and these further flags.
     pub(super) fn launch(&self, flags: &[&str]) -> Launch<'static> {
         let classes = ["--ingress-class", &self.name, "--gateway-class", &self.name, "--enable-gateway-tls"];
         // Naming a cloud keeps the harness from putting its stand-in's names in place of the real ones.
         let cloud: &[_] = if flags.contains(&"--cloud") { &[] } else { &["--cloud", "AzurePublicCloud"] };
-        Operator::on(self.plane).args(&classes).args(&["--msi", MSI]).args(cloud).args(flags)
+        Operator::on(self.plane)
+            .args(&classes)
+            .args(&["--msi", MSI, "--grants", &self.grants])
+            .args(cloud)
+            .args(flags)
     }
 
     pub(super) async fn start(&self, flags: &[&str]) -> Result<Operator> {

@@ -3,8 +3,10 @@
 mod access;
 mod decoding;
 mod hand_over;
+mod in_use;
 mod owners;
 mod polling;
+mod restore;
 mod scene;
 mod secrets;
 mod steering;

@@ -87,6 +87,24 @@ impl Scene {
         Ok(self.ingresses.patch(name, &PatchParams::default(), &patch).await.map(drop)?)
     }
 
+    /// Removes an Ingress's `spec.tls`.
+    pub(super) async fn drop_tls(&self, name: &str) -> Result<()> {
+        let patch = Patch::Merge(json!({ "spec": { "tls": null } }));
+        Ok(self.ingresses.patch(name, &PatchParams::default(), &patch).await.map(drop)?)
+    }
+
+    /// The Secret, once its owners have these kinds.
+    pub(super) async fn owned_by(&self, secret: &str, kinds: &[&str]) -> Result<Secret> {
+        eventually(&format!("{secret} is owned by {kinds:?}"), || async {
+            let stored = self.secrets.get(secret).await?;
+            let found: Vec<_> =
+                stored.metadata.owner_references.iter().flatten().map(|it| &it.kind).collect();
+            ensure!(found == kinds, "its owners are {found:?}");
+            Ok(stored)
+        })
+        .await
+    }
+
     /// The Secret, once it holds exactly this leaf, its intermediate and its key.
     pub(super) async fn holds(&self, secret: &str, issued: &Issued) -> Result<Secret> {
         eventually(&format!("{secret} holds the certificate"), || async {

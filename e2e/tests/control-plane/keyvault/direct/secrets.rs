@@ -11,7 +11,7 @@ use serde_json::json;
 use super::scene::{POLL_OFTEN, Scene, VAULT, owners};
 
 #[tokio::test]
-async fn the_secret_is_repaired_from_memory_and_goes_with_its_reference() -> Result<()> {
+async fn the_secret_is_repaired_from_memory_and_goes_only_when_nothing_names_it() -> Result<()> {
     let scene = Scene::new().await?;
     // This is how the API server answers when the CSI driver's CRD is not installed.
     let no_driver = scene.proxy.add(Rule::new("*", "/apis/secrets-store.csi.x-k8s.io", Fault::Fail(404)));
@@ -49,19 +49,23 @@ async fn the_secret_is_repaired_from_memory_and_goes_with_its_reference() -> Res
     scene.event("shop", "InvalidInput", "is set without").await?;
     scene.untouched(&recreated).await?;
     scene.annotate("shop", ACCOUNT_KEY, None).await?;
-    scene.gone("keyvault-shop").await?;
-    assert!(scene.ingresses.get("shop").await?.spec.unwrap().tls.is_some());
-    Ok(())
+    scene.event("shop", "SecretNotRenewed", "no longer asks").await?;
+    scene.untouched(&recreated).await?;
+    scene.drop_tls("shop").await?;
+    scene.gone("keyvault-shop").await
 }
 
 #[tokio::test]
-async fn a_moved_ingress_loses_its_secret_but_a_wrong_flag_deletes_nothing() -> Result<()> {
+async fn a_moved_ingress_keeps_its_secret_while_it_names_it_and_a_wrong_flag_deletes_nothing() -> Result<()> {
     let scene = Scene::new().await?;
     let operator = scene.start(&[]).await?;
     let (_, stays) = scene.synced("stays").await?;
-    scene.synced("moves").await?;
+    let (_, moves) = scene.synced("moves").await?;
     let patch = Patch::Merge(json!({ "spec": { "ingressClassName": "unmanaged" } }));
     scene.ingresses.patch("moves", &PatchParams::default(), &patch).await?;
+    scene.event("moves", "SecretNotRenewed", "has moved").await?;
+    scene.untouched(&moves).await?;
+    scene.drop_tls("moves").await?;
     scene.gone("keyvault-moves").await?;
 
     operator.kill()?;

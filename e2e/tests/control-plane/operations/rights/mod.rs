@@ -68,7 +68,7 @@ fn cases() -> Vec<(&'static str, Value)> {
             json!({ "drivers": ["token"], "gcResources": [], "leaderElection": off, "replicas": 1 }),
         ),
         ("keyvault-ingress", json!({})),
-        ("keyvault-ingress", json!({ "gateways": on, "csi": { "watchSecrets": true } })),
+        ("keyvault-ingress", json!({ "gateways": on, "csi": { "watchSecrets": false } })),
         ("keyvault-ingress", json!({ "ingressClasses": ["web"], "leaderElection": off, "replicas": 1 })),
         ("keyvault-ingress", json!({ "mode": "direct", "direct": { "tokenNamespaces": ["shop"] } })),
     ];

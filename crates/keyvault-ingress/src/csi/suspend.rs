@@ -1,0 +1,50 @@
+//! Stops the CSI driver from reading a certificate, without the Secret losing its owner.
+//!
+//! That owner is the placeholder's ReplicaSet, which stays when the Deployment is scaled down. Each step can be
+//! repeated after a crash, and applying the two objects again undoes both.
+
+use std::sync::Arc;
+
+use serde_json::json;
+
+use super::placeholder::{self, FAILED};
+use super::{Placeholder, ProviderClass};
+use crate::cluster::Cluster;
+use crate::held::Held;
+use crate::owner::OwnerId;
+use crate::report::{Reason, Report};
+
+/// The objects after a suspension. The placeholder's pod may still be ending.
+pub(crate) struct Suspended {
+    pub(crate) class: Arc<Held<ProviderClass>>,
+    pub(crate) placeholder: Option<Arc<Held<Placeholder>>>,
+}
+
+/// Empties `class`, and scales its placeholder to zero.
+pub(crate) async fn suspend(
+    cluster: &Cluster,
+    owner: &OwnerId,
+    mut class: Arc<Held<ProviderClass>>,
+    report: &mut Report,
+) -> Option<Suspended> {
+    let (key, classes, placeholders) = (report.key.clone(), &cluster.provider_classes, &cluster.placeholders);
+    if !class.content.is_suspended {
+        // Without its parameters, no other pod can mount the class to read the vault either.
+        let spec = json!({ "secretObjects": null, "parameters": null });
+        let patch = json!({ "metadata": { "resourceVersion": class.version }, "spec": spec });
+        let outcome = classes.write(classes.api.update(&key, &patch)).await;
+        class = report.attempt(Reason::FailedUpdateOrCreateSpc, outcome)?;
+    }
+    // Deployments are not watched in direct mode.
+    let found = report.attempt(FAILED, placeholders.read(&key).await)?;
+    let placeholder =
+        report.attempt(FAILED, placeholder::adopt(cluster, &key, owner, &class, found).await)?;
+    let placeholder = placeholder.filter(|it| it.marks.belongs_to(&class.marks.uid));
+    if let Some(running) = placeholder.as_ref().filter(|it| it.content.replicas != Some(0)) {
+        // With no rollout left to finish, old ReplicaSets would be pruned, and the oldest may be the Secret's owner.
+        let spec = json!({ "replicas": 0, "revisionHistoryLimit": i32::MAX });
+        let patch = json!({ "metadata": { "resourceVersion": running.version }, "spec": spec });
+        report.attempt(FAILED, placeholders.api.update(&key, &patch).await)?;
+    }
+    Some(Suspended { class, placeholder })
+}
