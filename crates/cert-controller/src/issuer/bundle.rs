@@ -50,6 +50,11 @@ impl Bundle {
         }
     }
 
+    /// The SHA-256 of its `ca.crt`.
+    pub(crate) fn digest(&self) -> [u8; 32] {
+        self.file.whole
+    }
+
     /// The name of the ClusterIssuer that controls it.
     pub(crate) fn controlling_issuer(&self) -> Option<&str> {
         let owner = metadata::controller(&self.owners)?;

@@ -12,7 +12,7 @@ const MAX_CERTIFICATES: usize = 1024;
 /// Enough of a file to compare it with another, whole or by certificate.
 #[derive(Debug)]
 pub(super) struct Imprint {
-    whole: [u8; 32],
+    pub(super) whole: [u8; 32],
     certificates: Box<[[u8; 8]]>,
 }
 

@@ -9,40 +9,46 @@ use super::workload::{Running, Workload};
 /// The digests of what the pods have read, by [`Use::entry`]. Only certificates are digested, never a key.
 pub(super) type Record = BTreeMap<String, String>;
 
-/// The parts of a Secret that change apart from each other.
+/// What pods can read that changes apart from the rest.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub(super) enum Part {
     /// The certificate, its chain and its key, in any format.
     Leaf,
-    /// The roots to trust.
+    /// The roots to trust, in a Secret.
     Roots,
+    /// The roots to trust, in an issuer's bundle ConfigMap.
+    Bundle,
 }
 
 impl Part {
-    pub(super) const ALL: [Self; 2] = [Self::Leaf, Self::Roots];
+    pub(super) const OF_SECRET: [Self; 2] = [Self::Leaf, Self::Roots];
 
     pub(super) fn of(file: &str) -> Self {
         if matches!(file, "ca.crt" | "truststore.p12") { Self::Roots } else { Self::Leaf }
     }
 }
 
-/// A part of a Secret that pods can see.
+/// A part of a Secret or ConfigMap that pods can see.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub(super) struct Use {
-    pub(super) secret: String,
+    pub(super) name: String,
     pub(super) part: Part,
 }
 
 impl Use {
     pub(super) fn entry(&self) -> String {
-        format!("{}/{}", self.secret, if self.part == Part::Leaf { "tls.crt" } else { "ca.crt" })
+        match self.part {
+            Part::Leaf => format!("{}/tls.crt", self.name),
+            Part::Roots => format!("{}/ca.crt", self.name),
+            Part::Bundle => format!("configmap/{}/ca.crt", self.name),
+        }
     }
 }
 
 /// What a part holds now.
 pub(super) struct Content {
     pub(super) digest: String,
-    /// Known only of a leaf.
+    /// A container that started before this has not read it. `None` if there is no reason to think so of any.
     pub(super) since: Option<Timestamp>,
 }
 
@@ -53,7 +59,7 @@ pub(super) enum Plan {
     SeePods,
     /// The pods are up to date, and the record is not.
     Note(Record),
-    /// These Secrets are newer than the pods.
+    /// These Secrets and ConfigMaps are newer than the pods.
     Roll(Record, BTreeSet<String>),
 }
 
@@ -75,7 +81,7 @@ pub(super) fn plan(
             }
             _ => false,
         };
-        changed.extend(is_newer.then(|| used.secret.clone()));
+        changed.extend(is_newer.then(|| used.name.clone()));
         record.extend(content.map(|it| &it.digest).or(noted).map(|digest| (used.entry(), digest.clone())));
     }
     if !changed.is_empty() {

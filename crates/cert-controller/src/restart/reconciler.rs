@@ -9,6 +9,7 @@ use api::kubeca::keys;
 use common::events::Subject;
 use common::workqueue::{Next, Queue};
 use common::{ApiError, Cache, Index, Key, Kind, Selection, lock};
+use jiff::Timestamp;
 use serde_json::json;
 use tokio::time::Instant;
 
@@ -40,17 +41,17 @@ pub(super) struct Reconciler<K> {
 
 impl<K: Kind + Send + 'static> Reconciler<K> {
     pub(super) fn new(context: Arc<Context>, queue: Queue) -> Arc<Self> {
-        let by_secret = Arc::new(Index::default());
-        let (users, wakes) = (by_secret.clone(), queue.clone());
-        context
-            .cluster
-            .secrets
-            .observe(move |key, _, _| users.get(key).into_iter().for_each(|it| wakes.wake(it)));
+        let by_source = Arc::new(Index::default());
+        let (users, wakes) = (by_source.clone(), queue.clone());
+        let wake_users = move |key: &Key| users.get(key).into_iter().for_each(|it| wakes.wake(it));
+        let wake_bundle_users = wake_users.clone();
+        context.cluster.secrets.observe(move |key, _, _| wake_users(key));
+        context.cluster.bundles.observe(move |key, _, _| wake_bundle_users(key));
         let workloads = Cache::new(move |key, old: Option<&Summary>, new| {
             let [old, new] = [old, new].map(|it| it.and_then(Option::as_ref));
             if old.or(new).is_some() {
-                let [old, new] = [old, new].map(|it| it.map(|it| it.secrets(key)).unwrap_or_default());
-                by_secret.update(key, &old, &new);
+                let [old, new] = [old, new].map(|it| it.map(|it| it.sources(key)).unwrap_or_default());
+                by_source.update(key, &old, &new);
                 queue.wake(key.clone());
             }
         });
@@ -93,7 +94,7 @@ impl<K: Kind + Send + 'static> Reconciler<K> {
                     events.normal(
                         subject,
                         "Restarted",
-                        format!("rolling the pods, as a Secret has changed: {names}"),
+                        format!("rolling the pods, as a Secret or bundle has changed: {names}"),
                     );
                 }
                 Ok(self.rest(&key))
@@ -133,7 +134,13 @@ impl<K: Kind + Send + 'static> Reconciler<K> {
 
     fn content(&self, namespace: &str, used: &Use) -> Option<Content> {
         let cluster = &self.context.cluster;
-        let stored = cluster.secrets.get(&Key::new(namespace, &used.secret))?;
+        let key = Key::new(namespace, &used.name);
+        if used.part == Part::Bundle {
+            let bundle = cluster.bundles.get(&key)?;
+            let since = self.roots_since(bundle.controlling_issuer()?);
+            return Some(Content { digest: pki::hex(&bundle.digest()[..DIGEST_BYTES]), since });
+        }
+        let stored = cluster.secrets.get(&key)?;
         let (_, name) = stored.annotation(keys::CERTIFICATE)?.split_once('/')?;
         // A Pod's own Secret changes with each new pod, so rolling for it would never end.
         if cluster
@@ -148,9 +155,17 @@ impl<K: Kind + Send + 'static> Reconciler<K> {
         let [chain, roots] = stored.issued_digests()?;
         let (digest, since) = match used.part {
             Part::Leaf => (chain, stored.annotation(keys::ISSUED_AT).and_then(|text| text.parse().ok())),
-            Part::Roots => (roots, None),
+            Part::Roots | Part::Bundle => {
+                (roots, stored.annotation(keys::ISSUER).and_then(|name| self.roots_since(name)))
+            }
         };
         Some(Content { digest: pki::hex(&digest[..DIGEST_BYTES]), since })
+    }
+
+    /// Nothing records when roots were written, so during a rotation any running container may lack the new one.
+    fn roots_since(&self, issuer: &str) -> Option<Timestamp> {
+        let issuer = self.context.cluster.issuers.get(&Key::global(issuer))?;
+        issuer.status.rotation.is_some().then_some(Timestamp::MAX)
     }
 
     async fn write(

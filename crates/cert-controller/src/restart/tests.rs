@@ -32,7 +32,12 @@ fn every_way_to_name_a_secret_counts_for_the_files_that_it_shows() {
     for (pod, want) in [
         (mounting("a"), "a/tls.crt a/ca.crt"),
         (volume(json!({ "secret": { "secretName": "a", "items": [{ "key": "ca.crt" }] } })), "a/ca.crt"),
-        (volume(json!({ "projected": { "sources": sources } })), "a/tls.crt"),
+        (volume(json!({ "projected": { "sources": sources } })), "a/tls.crt configmap/b/ca.crt"),
+        (volume(json!({ "configMap": { "name": "b", "items": [{ "key": "app.ini" }] } })), ""),
+        (
+            json!({ "containers": [{ "envFrom": [{ "configMapRef": { "name": "b" } }] }] }),
+            "configmap/b/ca.crt",
+        ),
         (volume(json!({ "projected": { "sources": null } })), ""),
         (json!({ "containers": variable("keystore.p12") }), "a/tls.crt"),
         (json!({ "initContainers": variable("truststore.p12") }), "a/ca.crt"),

@@ -48,9 +48,9 @@ impl Workload {
         }))
     }
 
-    /// The Secrets of the workload `key`.
-    pub(super) fn secrets(&self, key: &Key) -> Vec<Key> {
-        self.uses.iter().map(|it| Key::new(key.namespace(), &it.secret)).collect()
+    /// The Secrets and ConfigMaps of the workload `key`.
+    pub(super) fn sources(&self, key: &Key) -> Vec<Key> {
+        self.uses.iter().map(|it| Key::new(key.namespace(), &it.name)).collect()
     }
 }
 
@@ -94,21 +94,25 @@ pub(super) struct PodSpec {
 impl PodSpec {
     pub(super) fn uses(&self) -> BTreeSet<Use> {
         let projected = self.volumes.iter().flat_map(|it| it.projected.sources.iter().flatten());
-        let mounted = self.volumes.iter().chain(projected).map(|it| &it.secret);
+        let mounted = self.volumes.iter().chain(projected).map(|it| (&it.secret, &it.config_map));
         let containers = self.containers.iter().flatten().chain(&self.init_containers);
         let variables = containers.flat_map(|container| {
-            let single = container.env.iter().map(|it| &it.value_from.secret_key_ref);
-            single.chain(container.env_from.iter().map(|it| &it.secret_ref))
+            let single = container.env.iter().map(|it| &it.value_from);
+            let single = single.map(|it| (&it.secret_key_ref, &it.config_map_key_ref));
+            single.chain(container.env_from.iter().map(|it| (&it.secret_ref, &it.config_map_ref)))
         });
-        mounted.chain(variables).filter(|it| !it.name.is_empty()).flat_map(Reference::uses).collect()
+        let uses =
+            mounted.chain(variables).flat_map(|(secret, map)| secret.secret_uses().chain(map.bundle_use()));
+        uses.filter(|used| !used.name.is_empty()).collect()
     }
 }
 
 /// A volume, or one source of a projected volume.
 #[derive(Clone, Default, Deserialize)]
-#[serde(default)]
+#[serde(default, rename_all = "camelCase")]
 struct Volume {
     secret: Reference,
+    config_map: Reference,
     projected: Projected,
 }
 
@@ -136,15 +140,17 @@ struct Variable {
 #[serde(default, rename_all = "camelCase")]
 struct ValueSource {
     secret_key_ref: Reference,
+    config_map_key_ref: Reference,
 }
 
 #[derive(Clone, Default, Deserialize)]
 #[serde(default, rename_all = "camelCase")]
 struct Variables {
     secret_ref: Reference,
+    config_map_ref: Reference,
 }
 
-/// Any of the ways to name a Secret: the whole of it, one `key`, or some `items`.
+/// Any of the ways to name a Secret or ConfigMap: the whole of it, one `key`, or some `items`.
 #[derive(Clone, Default, Deserialize)]
 #[serde(default)]
 struct Reference {
@@ -161,11 +167,19 @@ struct Item {
 }
 
 impl Reference {
-    fn uses(&self) -> impl Iterator<Item = Use> {
-        let files = self.key.iter().chain(self.items.iter().map(|it| &it.key));
-        let chosen: Vec<_> = files.map(|file| Part::of(file)).collect();
-        let parts = Part::ALL.into_iter().filter(move |part| chosen.is_empty() || chosen.contains(part));
-        parts.map(|part| Use { secret: self.name.clone(), part })
+    /// Whether pods see a file of this part.
+    fn shows(&self, part: Part) -> bool {
+        let mut files = self.key.iter().chain(self.items.iter().map(|it| &it.key)).peekable();
+        files.peek().is_none() || files.any(|file| Part::of(file) == part)
+    }
+
+    fn secret_uses(&self) -> impl Iterator<Item = Use> {
+        let parts = Part::OF_SECRET.into_iter().filter(|part| self.shows(*part));
+        parts.map(|part| Use { name: self.name.clone(), part })
+    }
+
+    fn bundle_use(&self) -> Option<Use> {
+        self.shows(Part::Roots).then(|| Use { name: self.name.clone(), part: Part::Bundle })
     }
 }
 

@@ -16,8 +16,14 @@ use crate::charts::features::launch;
 use crate::clusters::exclusive;
 
 /// In the order in which [`rolled`] takes them.
-const WORKLOADS: [&str; 5] =
-    ["deployment/both", "statefulset/leaf", "daemonset/roots", "deployment/stale", "deployment/unasked"];
+const WORKLOADS: [&str; 6] = [
+    "deployment/both",
+    "statefulset/leaf",
+    "daemonset/roots",
+    "deployment/stale",
+    "deployment/unasked",
+    "deployment/bundle",
+];
 
 fn mounting(secrets: &[Value]) -> Value {
     let volumes =
@@ -62,7 +68,7 @@ async fn read(scene: &Scene<'_>) -> Result<Vec<Value>> {
 }
 
 /// Waits until exactly the workloads marked in `want` have a hash other than that in `hashes`, and updates those.
-async fn rolled(scene: &Scene<'_>, hashes: &mut Vec<Value>, want: [u8; 5]) -> Result<()> {
+async fn rolled(scene: &Scene<'_>, hashes: &mut Vec<Value>, want: [u8; 6]) -> Result<()> {
     let hash = |it: &Value| it["spec"]["template"]["metadata"]["annotations"][key("secret-hash")].clone();
     *hashes = eventually(&format!("those that have rolled are {want:?}"), || async {
         let now = Vec::from_iter(read(scene).await?.iter().map(hash));
@@ -88,7 +94,7 @@ async fn a_workload_rolls_once_for_each_change_of_what_it_reads() -> Result<()> 
     let launch = launch(plane, &proxy, &["restart"]).await?;
     let [first, second] = configs.map(|config| config.map(|it| launch.clone().arg("--ca-cfg").arg(it)));
     let controller = first?.start().await?;
-    let scene = Scene::on(plane, &proxy, json!({})).await?;
+    let scene = Scene::on(plane, &proxy, json!({ "caBundle": { "configMapName": "roots" } })).await?;
     scene.issue("web", json!({})).await?;
     scene.issue("db", json!({})).await?;
 
@@ -108,14 +114,17 @@ async fn a_workload_rolls_once_for_each_change_of_what_it_reads() -> Result<()> 
     workload(&scene, "StatefulSet", "leaf", true, mounting(&[part("tls.crt")])).await?;
     workload(&scene, "DaemonSet", "roots", true, mounting(&[part("ca.crt")])).await?;
     workload(&scene, "Deployment", "stale", true, only_db).await?;
-    let mut hashes = vec![Value::Null; 5];
-    controller.explain(rolled(&scene, &mut hashes, [0, 0, 0, 1, 0]).await)?;
+    let mut client = mounting(&[]);
+    client["volumes"] = json!([{ "name": "roots", "configMap": { "name": "roots" } }]);
+    workload(&scene, "Deployment", "bundle", true, client).await?;
+    let mut hashes = vec![Value::Null; 6];
+    controller.explain(rolled(&scene, &mut hashes, [0, 0, 0, 1, 0, 0]).await)?;
 
     // Two Secrets that change together are one change, and a lost reply repeats nothing.
     let lost = proxy.add(Rule::new("PATCH", scene.path("deployments/stale"), Fault::CutAfter).times(1));
     let refusal = proxy.add(Rule::new("PATCH", scene.path("statefulsets"), Fault::Fail(403)).times(2));
     tokio::try_join!(scene.renew("web", "a"), scene.renew("db", "a"))?;
-    rolled(&scene, &mut hashes, [1, 1, 0, 1, 0]).await?;
+    rolled(&scene, &mut hashes, [1, 1, 0, 1, 0, 0]).await?;
     told(&scene, "leaf", "RestartRefused", "HTTP 403").await?;
     told(&scene, "both", "Restarted", "db, web").await?;
     assert_eq!((lost.hits(), refusal.hits()), (1, 2));
@@ -131,16 +140,16 @@ async fn a_workload_rolls_once_for_each_change_of_what_it_reads() -> Result<()> 
     .await?;
     scene.at_rest().await?;
     scene.at_rest().await?;
-    rolled(&scene, &mut hashes, [0; 5]).await?;
+    rolled(&scene, &mut hashes, [0; 6]).await?;
 
     // A controller starts with other roots. That rolls those who can read them, and the start itself nobody.
     drop(controller);
     let writes = [scene.writes("deployments"), scene.writes("statefulsets"), scene.writes("daemonsets")];
     let _controller = second?.start().await?;
-    rolled(&scene, &mut hashes, [1, 0, 1, 1, 0]).await?;
+    rolled(&scene, &mut hashes, [1, 0, 1, 1, 0, 1]).await?;
     scene.at_rest().await?;
     let now = [scene.writes("deployments"), scene.writes("statefulsets"), scene.writes("daemonsets")];
-    assert_eq!(now, [writes[0] + 2, writes[1], writes[2] + 1]);
+    assert_eq!(now, [writes[0] + 3, writes[1], writes[2] + 1]);
     assert_eq!(scene.status("web").await?["revision"], 2);
     let kinds = "deployments,statefulsets,daemonsets,pods";
     plane.kubectl(&["-n", &scene.name, "delete", kinds, "--all", "--wait=false"]).await.map(drop)
