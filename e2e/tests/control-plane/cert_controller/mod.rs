@@ -16,6 +16,7 @@ mod names;
 mod own_ca;
 mod policy;
 mod process;
+mod removal;
 mod requests;
 mod restarts;
 mod rollouts;
