@@ -46,6 +46,8 @@ defaultIssuer:
     issuerLabel: kubeca.svc
     profiles: [peer, peer-24h, server, server-24h, client, client-24h]
     defaultProfile: peer-24h
+    # A Certificate that names no profile and asks for more than a day gets peer.
+    selectProfileByDuration: true
     spiffe:
       trustDomain: cluster.local
     policy:

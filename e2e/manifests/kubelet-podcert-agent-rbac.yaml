@@ -17,7 +17,7 @@ metadata:
   name: kubetrust-kubelet-podcert-agent
 rules:
   - apiGroups: [""]
-    resources: [pods]
+    resources: [pods, services]
     verbs: [list, watch]
   - apiGroups: [""]
     resources: [configmaps]

@@ -78,7 +78,7 @@ spec:
               duration:
                 description: |-
                   The lifetime, such as `24h` or `90m`. Defaults to the profile's expiry, and is shortened to that
-                  and to the issuer's maxDuration.
+                  and to the issuer's maxDuration. The condition `LifetimeShortened` then says so.
                 maxLength: 64
                 nullable: true
                 type: string
@@ -159,7 +159,9 @@ spec:
                     description: Also add `<service>.<namespace>.svc`.
                     type: boolean
                   services:
-                    description: Each adds `<service>.<namespace>.svc.<cluster domain>`. The Service must exist.
+                    description: |-
+                      Each adds `<service>.<namespace>.svc.<cluster domain>`. The first certificate waits for all of these
+                      Services. A renewal leaves out those that no longer exist.
                     items:
                       maxLength: 63
                       pattern: ^[a-z0-9]([-a-z0-9]*[a-z0-9])?$
@@ -338,7 +340,8 @@ spec:
               conditions:
                 description: |-
                   `Ready` says whether the Secret holds a usable certificate, `Issuing` whether a new one is due.
-                  With PKCS#12 stores, `KeystoresReady` says whether they are up to date.
+                  With PKCS#12 stores, `KeystoresReady` says whether they are up to date. `LifetimeShortened` and
+                  `NamesOmitted` are present only while the Certificate gets less than it asks for.
                 items:
                   description: >-
                     Condition contains details for one aspect of the current state of this API
@@ -753,6 +756,11 @@ spec:
                   type: string
                 maxItems: 256
                 type: array
+              selectProfileByDuration:
+                description: |-
+                  A Certificate that names no profile, and whose duration is longer than defaultProfile allows, gets an
+                  offered profile with a longer expiry that has the same usages and allows the same names.
+                type: boolean
               spiffe:
                 description: The SPIFFE trust domain that this issuer speaks for.
                 nullable: true

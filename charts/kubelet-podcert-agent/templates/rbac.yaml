@@ -1,6 +1,6 @@
 {{- define "kubelet-podcert-agent.rules" }}
 - apiGroups: [""]
-  resources: [pods]
+  resources: [pods, services]
   verbs: [list, watch]
 {{- /* By name in any namespace, so that this chart installs nothing in cert-controller's. */}}
 - apiGroups: [""]

@@ -96,6 +96,11 @@ pub struct Status {
 }
 
 impl Status {
+    /// Whether its containers have started, and so all its volumes have been mounted.
+    pub fn is_running(&self) -> bool {
+        self.phase == "Running"
+    }
+
     /// Whether none of its containers will run again.
     pub fn is_finished(&self) -> bool {
         matches!(self.phase.as_str(), "Succeeded" | "Failed")

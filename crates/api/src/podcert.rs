@@ -1,6 +1,6 @@
 //! `podcert.kubetrust.io`: what a pod's volume, the node agent and the pod signer agree on.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::fmt;
 use std::ops::RangeInclusive;
 
@@ -19,6 +19,9 @@ pub const TRUST_BUNDLES: &str = "kubetrust-trust-bundles";
 pub const VOLUME: &str = "podcert.kubetrust.io/volume";
 /// On a CertificateSigningRequest of the agent's, the label by which it watches its own. It proves nothing.
 pub const NODE: &str = "podcert.kubetrust.io/node";
+/// On a request of the agent's, the annotation with the [`services_digest`] of what the agent has seen. It grants
+/// nothing: a signer whose cache disagrees reads the Services from the API server.
+pub const SERVICES_SEEN: &str = "podcert.kubetrust.io/services-seen";
 /// A user annotation: the Services whose names the certificate has, as a comma list.
 pub const SERVICES: &str = "podcert.kubetrust.io/services";
 /// A user annotation: further DNS names, as a comma list.
@@ -41,6 +44,22 @@ const MAX_ANNOTATION_BYTES: usize = 16 << 10;
 pub fn refresh_time(not_before: Timestamp, not_after: Timestamp) -> Timestamp {
     let life = not_after.duration_since(not_before).as_secs();
     not_before.checked_add(SignedDuration::from_secs(life * 2 / 3)).unwrap_or(not_after)
+}
+
+/// The names under `<namespace>.svc` by which a Service that selects a pod leads to it.
+pub fn service_hosts(service: &str, is_headless: bool, hostname: &str, subdomain: &str) -> Vec<String> {
+    let has_own_name = is_headless && subdomain == service && !hostname.is_empty();
+    [service.to_owned()].into_iter().chain(has_own_name.then(|| format!("{hostname}.{service}"))).collect()
+}
+
+/// Identifies the [`service_hosts`] of all the Services that select a pod. It is FNV-1a, which detects a change
+/// but not a forgery. Volumes store it, so it must stay the same between releases.
+pub fn services_digest(hosts: &BTreeSet<String>) -> String {
+    let bytes = hosts.iter().flat_map(|host| host.bytes().chain([b',']));
+    let hash = bytes.fold(0xcbf2_9ce4_8422_2325_u64, |hash, byte| {
+        (hash ^ u64::from(byte)).wrapping_mul(0x0100_0000_01b3)
+    });
+    format!("{hash:016x}")
 }
 
 /// A signer's name: the label of a CA, a slash, and a profile.

@@ -22,6 +22,7 @@ mod flags;
 mod ingress;
 mod injection;
 mod issuer;
+mod lifetime;
 mod metrics;
 mod pattern;
 mod program;

@@ -77,9 +77,12 @@ impl Collector for Gauges {
         let Some(cluster) = lock(&self.0).upgrade() else { return Ok(()) };
         let (certificates, issuers) = (cluster.certificates.all(), cluster.issuers.all());
 
-        let ends = certificates.iter().filter_map(|(key, it)| {
+        let secrets: Vec<_> =
+            certificates.iter().map(|(key, it)| cluster.secrets.get(&it.secret(key))).collect();
+        let ends = certificates.iter().zip(&secrets).filter_map(|((key, it), secret)| {
             let issuer = issuers.iter().find(|(name, _)| name.name() == it.spec.issuer_ref.name);
-            let profile = it.profile(issuer.map(|(_, issuer)| &issuer.spec)).unwrap_or_default();
+            let profile =
+                it.profile(issuer.map(|(_, issuer)| &issuer.spec), secret.as_deref()).unwrap_or_default();
             let issuer = it.spec.issuer_ref.name.as_str();
             let labels = [
                 ("namespace", key.namespace()),

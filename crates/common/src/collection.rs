@@ -150,20 +150,20 @@ impl Collection {
 
     /// Deletes one, unless it is gone already.
     pub async fn delete(&self, key: &Key) -> Result<(), ApiError> {
-        self.remove(key, None).await
+        self.remove(key, DeleteParams::default()).await
     }
 
     /// The same, but a conflict unless it is still the object that was judged, at that version.
     pub async fn delete_unchanged(&self, key: &Key, uid: &str, version: &str) -> Result<(), ApiError> {
-        self.remove(
-            key,
-            Some(Preconditions { uid: Some(uid.into()), resource_version: Some(version.into()) }),
-        )
-        .await
+        self.remove(key, DeleteParams::default().preconditions(unchanged(uid, version))).await
     }
 
-    async fn remove(&self, key: &Key, preconditions: Option<Preconditions>) -> Result<(), ApiError> {
-        let params = DeleteParams { preconditions, ..DeleteParams::default() };
+    /// Like [`delete_unchanged`](Self::delete_unchanged), but the objects that it owns stay.
+    pub async fn orphan_unchanged(&self, key: &Key, uid: &str, version: &str) -> Result<(), ApiError> {
+        self.remove(key, DeleteParams::orphan().preconditions(unchanged(uid, version))).await
+    }
+
+    async fn remove(&self, key: &Key, params: DeleteParams) -> Result<(), ApiError> {
         let outcome = self.api(key.namespace()).delete(key.name(), &params).await;
         match outcome.attempt("delete", self.describe(key)) {
             Err(error) if !error.is_not_found() => Err(error),
@@ -214,6 +214,10 @@ impl Collection {
     fn describe(&self, key: &Key) -> impl fmt::Display {
         fmt::from_fn(move |f| write!(f, "{} {key}", self.resource.kind))
     }
+}
+
+fn unchanged(uid: &str, version: &str) -> Preconditions {
+    Preconditions { uid: Some(uid.into()), resource_version: Some(version.into()) }
 }
 
 impl fmt::Display for Collection {

@@ -23,6 +23,7 @@ pub mod preflight;
 pub mod process;
 mod raw;
 pub mod secret;
+pub mod throttle;
 mod watching;
 pub mod workqueue;
 

@@ -1,7 +1,8 @@
 //! Gives each pod on a node a key and certificate of its own, as a CSI volume.
 //!
-//! It watches the node's [`pods`], its own [`requests`] and the ConfigMap of [`roots`]. The [`manager`] keeps a
-//! credential for each volume, [`volume`] keeps the files in step with it, and [`csi`] answers the kubelet.
+//! It watches the node's [`pods`], the [`services`] that may select them, its own [`requests`] and the ConfigMap of
+//! [`roots`]. The [`manager`] keeps a credential for each volume, [`volume`] keeps the files in step with it, and
+//! [`csi`] answers the kubelet.
 //!
 //! What must stay true:
 //!
@@ -23,6 +24,7 @@ mod pods;
 mod program;
 mod requests;
 mod roots;
+mod services;
 #[cfg(test)]
 mod testing;
 mod volume;

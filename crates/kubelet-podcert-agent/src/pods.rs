@@ -1,6 +1,6 @@
 //! The pods of this node.
 
-use std::collections::HashMap;
+use std::collections::{BTreeMap, HashMap};
 use std::sync::{Arc, Mutex};
 
 use api::pod::{MIRROR, Spec, Status};
@@ -26,6 +26,10 @@ pub(crate) struct Pod {
     pub(crate) key: Key,
     pub(crate) uid: String,
     pub(crate) account: String,
+    /// Empty if it has no volume of ours.
+    pub(crate) labels: BTreeMap<String, String>,
+    pub(crate) hostname: String,
+    pub(crate) subdomain: String,
     pub(crate) fs_group: Option<u32>,
     pub(crate) is_mirror: bool,
     pub(crate) is_finished: bool,
@@ -109,6 +113,7 @@ impl From<Listed> for Pod {
     fn from(Listed { metadata, spec, status, .. }: Listed) -> Self {
         let ours = spec.volumes.into_iter().filter(|volume| volume.csi.driver == DRIVER);
         let ours = ours.map(|volume| (volume.name, own(volume.csi.volume_attributes)));
+        let volumes: Vec<_> = ours.filter(|(_, raw)| !is_oversized(raw)).take(MAX_VOLUMES).collect();
         Self {
             key: Key::of(&metadata),
             account: spec.service_account_name,
@@ -117,7 +122,10 @@ impl From<Listed> for Pod {
             is_finished: status.is_finished(),
             is_terminating: metadata.deletion_timestamp.is_some(),
             uid: metadata.uid.unwrap_or_default(),
-            volumes: ours.filter(|(_, raw)| !is_oversized(raw)).take(MAX_VOLUMES).collect(),
+            labels: metadata.labels.filter(|_| !volumes.is_empty()).unwrap_or_default(),
+            hostname: spec.hostname,
+            subdomain: spec.subdomain,
+            volumes,
         }
     }
 }

@@ -22,6 +22,7 @@ use crate::metrics::{Metrics, States};
 use crate::pods::NodePods;
 use crate::requests::Requests;
 use crate::roots::Roots;
+use crate::services::Services;
 use crate::volume::Volumes;
 
 const CONCURRENCY: usize = 4;
@@ -66,10 +67,21 @@ async fn serve(
     let (changes, pods) = (Changes::new(volume_queue), NodePods::new(client, node));
     let requests = Requests::new(client, node, flags.api);
     let roots = Roots::new(&flags.trust_bundle_namespace);
+    let services = Services::new();
     let issuing = (flags.api != Api::None).then(|| {
         let (metrics, clock) = (Metrics::register(&mut lock(registry)), clock.clone());
         let (requests, pods, changes) = (requests.clone(), pods.clone(), changes.clone());
-        let parts = Parts { requests, pods, roots: roots.clone(), events, metrics, clock, changes, queue };
+        let parts = Parts {
+            requests,
+            pods,
+            roots: roots.clone(),
+            services: services.clone(),
+            events,
+            metrics,
+            clock,
+            changes,
+            queue,
+        };
         IssuingManager::new(parts, flags.pod_signer_domains.clone())
     });
     let manager: Arc<dyn Manager> = match &issuing {
@@ -95,7 +107,9 @@ async fn serve(
     let work = async {
         match issuing {
             Some(manager) => {
-                Online { flags, process, volumes: &volumes, requests, manager }.run(source_worker).await
+                Online { flags, process, volumes: &volumes, requests, services, manager }
+                    .run(source_worker)
+                    .await
             }
             None => process.finish_starting(),
         }
@@ -117,21 +131,25 @@ struct Online<'a> {
     process: &'a Process,
     volumes: &'a Volumes,
     requests: Arc<Requests>,
+    services: Arc<Services>,
     manager: Arc<IssuingManager>,
 }
 
 impl Online<'_> {
     async fn run(&self, worker: Worker<Source>) {
-        let Self { flags, process, volumes, requests, manager } = self;
+        let Self { flags, process, volumes, requests, services, manager } = self;
         let Volumes { pods, roots, .. } = volumes;
         let pod_cache = pods.feed(manager.clone(), volumes.changes.clone());
         let observer = manager.clone();
         let answers = requests.follow(move |name, api, answer| observer.observe(name, api, answer));
+        // Nothing waits for this watch: without it, certificates take up new Services at their usual refresh.
+        let observer = manager.clone();
+        let watch_services = services.watch(&process.client, move |namespace| observer.wake(namespace));
         let spread_roots = async {
             let mut updates = roots.subscribe();
             loop {
                 volumes.wake_all();
-                manager.wake_all();
+                manager.wake(None);
                 let _ = updates.changed().await;
             }
         };
@@ -151,6 +169,13 @@ impl Online<'_> {
                 become_ready
             );
         };
-        tokio::join!(spread_roots, pods.follow(&pod_cache), roots.follow(&process.client), answers, issue);
+        tokio::join!(
+            spread_roots,
+            pods.follow(&pod_cache),
+            roots.follow(&process.client),
+            answers,
+            watch_services,
+            issue
+        );
     }
 }

@@ -1,9 +1,11 @@
 //! Fixtures for unit tests.
 
+use common::Key;
 use jiff::Timestamp;
 use pki::{Chain, KeyKind, Name, PrivateKey, Role, Template, Usages};
 
 use crate::attributes::Raw;
+use crate::pods::Pod;
 
 /// A time on the day that all tests share.
 pub(crate) fn at(time: &str) -> Timestamp {
@@ -14,6 +16,23 @@ pub(crate) fn at(time: &str) -> Timestamp {
 pub(crate) fn raw(changes: &[(&str, &str)]) -> Raw {
     let base = [("signerName", "kubeca.svc/peer"), ("credentialBundlePath", "creds.pem")];
     base.iter().chain(changes).map(|(name, value)| ((*name).to_owned(), (*value).to_owned())).collect()
+}
+
+/// The pod `shop/web`, with one volume that is right and one that is not.
+pub(crate) fn pod(uid: &str) -> Pod {
+    Pod {
+        key: Key::new("shop", "web"),
+        uid: uid.to_owned(),
+        account: "web".to_owned(),
+        labels: [("app".to_owned(), "web".to_owned())].into(),
+        hostname: String::new(),
+        subdomain: String::new(),
+        fs_group: None,
+        is_mirror: false,
+        is_finished: false,
+        is_terminating: false,
+        volumes: vec![("id".to_owned(), raw(&[])), ("wrong".to_owned(), raw(&[("keyType", "DSA")]))],
+    }
 }
 
 pub(crate) fn key() -> PrivateKey {
@@ -31,11 +50,22 @@ pub(crate) fn leaf_and_root(
     not_before: Timestamp,
     not_after: Timestamp,
 ) -> (String, String) {
+    certificate_naming(subject, ["web".to_owned()], not_before, not_after)
+}
+
+/// The same for a server with these DNS names.
+pub(crate) fn certificate_naming(
+    subject: &PrivateKey,
+    names: impl IntoIterator<Item = String>,
+    not_before: Timestamp,
+    not_after: Timestamp,
+) -> (String, String) {
     let (ca_key, role) = (key(), Role::Ca { path_length: None });
     let root = Template { common_name: Some("root".into()), usages: Usages::CA, role, ..Template::default() };
     let chain = Chain::build(root.self_sign(&ca_key).unwrap(), &[], &[]).unwrap();
-    let names = [Name::Dns("web".into())].into_iter().collect();
-    let leaf = Template { names, not_before, not_after, ..Template::default() };
+    let names = names.into_iter().map(Name::Dns).collect();
+    let usages = Usages::parse(["signing", "server auth"]).unwrap();
+    let leaf = Template { names, usages, not_before, not_after, ..Template::default() };
     let unsigned = leaf.prepare(subject.public(), &chain).unwrap();
     let signature = ca_key.sign(&unsigned.digest()).unwrap();
     (unsigned.finish(&signature).unwrap().to_pem(), chain.root_pem().to_owned())

@@ -18,6 +18,8 @@ use crate::{Certificate, Encoding, Error, PrivateKey};
 
 /// What Java's own stores have. Whoever opens a store pays for each one too.
 const ITERATIONS: u32 = 10_000;
+const NONCE_BYTES: usize = 12;
+const TAG_BYTES: usize = 16;
 const KEY_ALIAS: &str = "certificate";
 const ROOT_ALIAS: &str = "ca";
 
@@ -77,6 +79,35 @@ impl StoreKey {
     /// the whole derivation, as it does against a store.
     pub fn stamp(&self, digest: &[u8; 32]) -> [u8; 32] {
         hash(&[b"kubetrust store stamp", &*self.cipher, digest])
+    }
+
+    /// These keys, encrypted with AES-256-GCM so that only the holder of `key` can [recover](Self::unwrap_with)
+    /// them. They write stores with the same password, but do not reveal the password.
+    pub fn wrap_with(&self, key: &PrivateKey) -> Result<Vec<u8>, Error> {
+        let plain = Zeroizing::new([&self.salt[..], &*self.cipher, &*self.mac].concat());
+        let (nonce, mut tag) = (&random()?[..NONCE_BYTES], [0; TAG_BYTES]);
+        let encrypted = symm::encrypt_aead(
+            Cipher::aes_256_gcm(),
+            &*wrapping_key(key)?,
+            Some(nonce),
+            &[],
+            &plain,
+            &mut tag,
+        )?;
+        Ok([nonce, &encrypted, &tag].concat())
+    }
+
+    /// Recovers what [`wrap_with`](Self::wrap_with) encrypted. `None` if that was for another key, or is damaged.
+    pub fn unwrap_with(wrapped: &[u8], key: &PrivateKey) -> Option<Self> {
+        let (nonce, rest) = wrapped.split_first_chunk::<NONCE_BYTES>()?;
+        let (encrypted, tag) = rest.split_last_chunk::<TAG_BYTES>()?;
+        let wrapping_key = wrapping_key(key).ok()?;
+        let plain =
+            symm::decrypt_aead(Cipher::aes_256_gcm(), &*wrapping_key, Some(nonce), &[], encrypted, tag);
+        let plain = Zeroizing::new(plain.ok()?);
+        let (salt, keys) = plain.split_first_chunk()?;
+        let (cipher, mac) = keys.split_first_chunk()?;
+        Some(Self { salt: *salt, cipher: Zeroizing::new(*cipher), mac: Zeroizing::new(mac.try_into().ok()?) })
     }
 
     /// A store with one entry, `certificate`: the key and its chain, which starts with the leaf.
@@ -190,6 +221,10 @@ fn mac_key(password: &str, salt: &[u8]) -> Zeroizing<[u8; 32]> {
         Zeroizing::new(password.encode_utf16().chain([0]).flat_map(u16::to_be_bytes).collect());
     let first = hash(&[&[PURPOSE_MAC; BLOCK], &in_blocks(salt), &in_blocks(&text)]);
     Zeroizing::new((1..ITERATIONS).fold(first, |last, _| crate::sha256(&last)))
+}
+
+fn wrapping_key(key: &PrivateKey) -> Result<Zeroizing<[u8; 32]>, Error> {
+    Ok(Zeroizing::new(hash(&[b"kubetrust store key wrap", &key.encode_der(Encoding::Pkcs8)?])))
 }
 
 fn hash(parts: &[&[u8]]) -> [u8; 32] {

@@ -120,7 +120,7 @@ pub struct CertificateSpec {
     pub kubernetes_names: Option<KubernetesNames>,
 
     /// The lifetime, such as `24h` or `90m`. Defaults to the profile's expiry, and is shortened to that
-    /// and to the issuer's maxDuration.
+    /// and to the issuer's maxDuration. The condition `LifetimeShortened` then says so.
     #[serde(skip_serializing_if = "Option::is_none")]
     #[schemars(length(max = 64))]
     #[x_kube(validation = duration_of_at_least("1m"))]
@@ -197,7 +197,8 @@ pub struct IssuerRef {
 #[derive(JsonSchema, Clone, Debug, Default, PartialEq, Deserialize, Serialize)]
 #[serde(rename_all = "camelCase")]
 pub struct KubernetesNames {
-    /// Each adds `<service>.<namespace>.svc.<cluster domain>`. The Service must exist.
+    /// Each adds `<service>.<namespace>.svc.<cluster domain>`. The first certificate waits for all of these
+    /// Services. A renewal leaves out those that no longer exist.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     #[schemars(inner(length(max = 63), regex(pattern = DNS_LABEL)))]
     pub services: Vec<String>,
@@ -281,7 +282,8 @@ pub struct SecretTemplate {
 #[serde(rename_all = "camelCase")]
 pub struct CertificateStatus {
     /// `Ready` says whether the Secret holds a usable certificate, `Issuing` whether a new one is due.
-    /// With PKCS#12 stores, `KeystoresReady` says whether they are up to date.
+    /// With PKCS#12 stores, `KeystoresReady` says whether they are up to date. `LifetimeShortened` and
+    /// `NamesOmitted` are present only while the Certificate gets less than it asks for.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     #[x_kube(merge_strategy = ListMerge::Map(vec!["type".into()]))]
     pub conditions: Vec<Condition>,

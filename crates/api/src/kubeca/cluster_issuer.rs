@@ -51,6 +51,11 @@ pub struct ClusterIssuerSpec {
     #[schemars(length(max = 253))]
     pub default_profile: Option<String>,
 
+    /// A Certificate that names no profile, and whose duration is longer than defaultProfile allows, gets an
+    /// offered profile with a longer expiry that has the same usages and allows the same names.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub select_profile_by_duration: bool,
+
     /// The SPIFFE trust domain that this issuer speaks for.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub spiffe: Option<Spiffe>,

@@ -50,6 +50,9 @@ pub const SECRET_HASH: &str = "kubeca.effectivesecurity/secret-hash";
 pub const SECRETS_READ: &str = "kubetrust.io/secrets-read";
 /// Label, `"true"` on the Certificates that are kept for Ingresses and Gateways.
 pub const FOR_INGRESS: &str = "kubetrust.io/for-ingress";
+/// On such a Certificate, `"true"` while it has no owner references because a Gateway in another namespace names
+/// its Secret.
+pub const USED_ACROSS_NAMESPACES: &str = "kubetrust.io/used-across-namespaces";
 
 /// Label, set to `"true"` by a user on a Pod that should get a TLS Secret of its own.
 pub const INJECT: &str = "kubeca.effectivesecurity/inject";

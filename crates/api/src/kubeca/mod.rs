@@ -28,3 +28,7 @@ pub const READY: &str = "Ready";
 pub const ISSUING: &str = "Issuing";
 /// The condition of a Certificate with PKCS#12 stores that says whether they are up to date.
 pub const KEYSTORES_READY: &str = "KeystoresReady";
+/// The condition of a Certificate, and the reason of an event, that says a lifetime is shorter than was asked for.
+pub const LIFETIME_SHORTENED: &str = "LifetimeShortened";
+/// The condition of a Certificate, and the reason of an event, that says some requested names are left out.
+pub const NAMES_OMITTED: &str = "NamesOmitted";

@@ -7,11 +7,13 @@
 
 mod issuance;
 mod key_maker;
+mod names;
 mod observe;
 mod outputs;
 mod pass;
 mod password;
 mod plan;
+mod profile;
 mod reconciler;
 mod refusal;
 mod renewal;
@@ -22,11 +24,10 @@ mod status;
 mod subject;
 #[cfg(test)]
 mod tests;
-mod throttle;
 pub(crate) mod trust;
 
 use api::kubeca::{Certificate, CertificateSpec, CertificateStatus, ClusterIssuerSpec, keys};
-use common::metadata::{annotation, controller};
+use common::metadata::{annotation, controller, label};
 use common::{Key, Object};
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::OwnerReference;
 
@@ -45,6 +46,8 @@ pub(crate) struct Declared {
     /// Why the spec could not be read.
     flaw: Option<String>,
     renew_request: Option<String>,
+    /// Whether its `dnsNames` are the hosts of Ingresses and Gateways.
+    is_for_ingress: bool,
     annotations_and_owners: [u8; 32],
     pub(crate) status: CertificateStatus,
 }
@@ -60,6 +63,7 @@ impl Declared {
             flaw: spec.as_ref().err().cloned(),
             spec: spec.unwrap_or_default(),
             renew_request: given(annotation(metadata, keys::RENEW_REQUESTED)).map(str::to_owned),
+            is_for_ingress: label(metadata, keys::FOR_INGRESS) == Some("true"),
             annotations_and_owners: pki::sha256(&inputs),
             status: resource::status(&object),
         }
@@ -83,16 +87,29 @@ impl Declared {
         Key::global(&self.spec.issuer_ref.name)
     }
 
-    /// The name of the profile that it asks for, or leaves to its issuer.
-    pub(crate) fn profile<'a>(&'a self, issuer: Option<&'a ClusterIssuerSpec>) -> Option<&'a str> {
-        given(self.spec.profile.as_deref()).or_else(|| given(issuer?.default_profile.as_deref()))
+    /// The name of the profile that it asks for, or leaves to its issuer. Where that selects profiles by duration,
+    /// the Secret says which it was.
+    pub(crate) fn profile<'a>(
+        &'a self,
+        issuer: Option<&'a ClusterIssuerSpec>,
+        secret: Option<&'a Stored>,
+    ) -> Option<&'a str> {
+        given(self.spec.profile.as_deref()).or_else(|| {
+            let issuer = issuer?;
+            let selected = secret.and_then(|secret| secret.annotation(keys::PROFILE));
+            given(
+                selected.filter(|_| issuer.select_profile_by_duration).or(issuer.default_profile.as_deref()),
+            )
+        })
     }
 }
 
 /// Whether an update can change the outcome. A change of status cannot: if it woke the Certificate, each
 /// recorded failure would start the next attempt at once, without backoff.
 pub(crate) fn certificate_changed(old: &Declared, new: &Declared) -> bool {
-    !old.identity.has_same_spec(&new.identity) || old.annotations_and_owners != new.annotations_and_owners
+    !old.identity.has_same_spec(&new.identity)
+        || old.annotations_and_owners != new.annotations_and_owners
+        || old.is_for_ingress != new.is_for_ingress
 }
 
 /// Manifests written for a Go program use an empty text and no text alike.

@@ -1,4 +1,6 @@
 //! Follows the password of a Certificate's stores. Its Secret is not ours and so not watched: it is polled.
+//!
+//! While the password is unavailable, the stores are renewed with the key that was last derived from it.
 
 use std::sync::Arc;
 use std::task::Poll;
@@ -14,7 +16,7 @@ use pki::{StoreKey, sha256};
 use tracing::warn;
 
 use super::issuance::Error;
-use super::outputs::Digest;
+use super::outputs::{self, Digest};
 
 const POLL: Duration = Duration::from_secs(60);
 /// A password is often applied a moment after its Certificate.
@@ -23,13 +25,21 @@ const FIRST_POLL_WHILE_MISSING: Duration = Duration::from_secs(1);
 const PATIENCE: u32 = 4;
 const MAX_BYTES: usize = 1024;
 
-/// The key of the stores, or why there is none.
-pub(super) type Unlocked = Result<Arc<StoreKey>, String>;
+/// The result of looking for the password.
+pub(super) struct Unlocked {
+    /// What the stores are written with: the key from the password or, without one, from the last password.
+    pub(super) key: Option<Arc<StoreKey>>,
+    /// Why the password is unavailable.
+    pub(super) problem: Option<String>,
+}
 
 /// What is remembered of one Certificate's password, which is never the password itself.
 pub(super) struct Password {
     reference: SecretKeyRef,
+    /// The digest of the last password that was read, and its key.
     known: Option<(Digest, Arc<StoreKey>)>,
+    /// The key that an earlier process left in the Certificate's Secret.
+    recovered: Option<Arc<StoreKey>>,
     order: Option<(Digest, Job<Result<StoreKey, pki::Error>>)>,
     /// Passes in a row that have had no key.
     misses: u32,
@@ -39,7 +49,13 @@ impl Password {
     /// `earlier`, unless that was about another reference.
     pub(super) fn at(reference: &SecretKeyRef, earlier: Option<Box<Self>>) -> Box<Self> {
         earlier.filter(|earlier| earlier.reference == *reference).unwrap_or_else(|| {
-            Box::new(Self { reference: reference.clone(), known: None, order: None, misses: 0 })
+            Box::new(Self {
+                reference: reference.clone(),
+                known: None,
+                recovered: None,
+                order: None,
+                misses: 0,
+            })
         })
     }
 
@@ -59,15 +75,15 @@ impl Password {
                 return Ok(Poll::Pending);
             };
             let key = Arc::new(key.ok_or(Error::Interrupted)?.map_err(Error::Format)?);
-            self.known = Some((digest, key.clone()));
-            return Ok(Poll::Ready(Ok(key)));
+            self.known = Some((digest, key));
+            return Ok(Poll::Ready(self.unlocked(None)));
         }
         let secret = Key::new(certificate.namespace(), &self.reference.name);
         let password = match (Object::read(client, &secret).await, &self.known) {
             (Ok(secret), _) => extract(secret.as_ref(), &self.reference),
-            (Err(error), Some((_, key))) => {
+            (Err(error), Some(_)) => {
                 warn!(%certificate, "{error}; the stores keep their password");
-                return Ok(Poll::Ready(Ok(key.clone())));
+                return Ok(Poll::Ready(self.unlocked(None)));
             }
             (Err(error), None) if self.misses < PATIENCE => {
                 self.misses += 1;
@@ -76,20 +92,37 @@ impl Password {
             (Err(error), None) => Err(error.to_string()),
         };
         self.misses = if password.is_ok() { 0 } else { self.misses.saturating_add(1) };
-        Ok(match (password.map(|text| (sha256(text.as_bytes()), text)), self.known.take()) {
-            (Err(why), _) => Poll::Ready(Err(format!("spec.keystores.pkcs12.passwordSecretRef: {why}"))),
-            (Ok((digest, _)), Some((known, key))) if digest == known => {
-                self.known = Some((known, key.clone()));
-                Poll::Ready(Ok(key))
+        let text = match password {
+            Ok(text) => text,
+            Err(why) => {
+                let problem = format!("spec.keystores.pkcs12.passwordSecretRef: {why}");
+                return Ok(Poll::Ready(self.unlocked(Some(problem))));
             }
-            (Ok((digest, text)), earlier) => {
-                let salt = salt.filter(|_| earlier.is_none());
-                let derive = move || StoreKey::derive(&text, salt);
-                self.order =
-                    Some((digest, workshop.start(certificate.namespace(), certificate.clone(), derive)));
-                Poll::Pending
-            }
-        })
+        };
+        let digest = sha256(text.as_bytes());
+        if self.known.as_ref().is_some_and(|(known, _)| *known == digest) {
+            return Ok(Poll::Ready(self.unlocked(None)));
+        }
+        let salt = salt.filter(|_| self.known.is_none());
+        let derive = move || StoreKey::derive(&text, salt);
+        self.order = Some((digest, workshop.start(certificate.namespace(), certificate.clone(), derive)));
+        Ok(Poll::Pending)
+    }
+
+    fn unlocked(&self, problem: Option<String>) -> Unlocked {
+        let key = self.known.as_ref().map(|(_, key)| key).or(self.recovered.as_ref());
+        Unlocked { key: key.cloned(), problem }
+    }
+
+    /// Takes the stores' key from the Certificate's own Secret, for when this process has never seen the password.
+    pub(super) async fn recover(
+        &mut self,
+        client: &Client,
+        secret: &Key,
+    ) -> Result<Option<Arc<StoreKey>>, Error> {
+        let live = Object::read(client, secret).await?;
+        self.recovered = live.as_ref().and_then(outputs::recover_store_key).map(Arc::new);
+        Ok(self.recovered.clone())
     }
 
     /// How long until it should be read again.

@@ -81,7 +81,7 @@ impl Observed<'_> {
     }
 
     fn store_key(&self) -> Option<&Arc<StoreKey>> {
-        self.password.as_ref()?.as_ref().ok()
+        self.password.as_ref()?.key.as_ref()
     }
 
     /// What the stores need, in a Secret that we have filled and whose leaf stays. It may be getting new `roots`.

@@ -79,7 +79,7 @@ fn was_issued_as(request: &Request, stored: &Stored) -> bool {
 pub(super) fn fits(request: &Request, leaf: &Certificate) -> bool {
     leaf.common_name() == request.common_name.as_deref()
         && leaf.attributes() == request.attributes
-        && *leaf.names() == request.names
+        && request.is_met_by(leaf.names())
         && leaf.public_key().kind() == Some(request.key_kind)
         && leaf.usages() == request.usages
         && leaf.role() == Role::Leaf

@@ -4,16 +4,17 @@ use std::sync::Arc;
 
 use api::duration;
 use api::kubeca::{CertificateSpec, KeyAlgorithm, RotationPolicy};
-use common::Key;
 use jiff::{SignedDuration, Timestamp};
-use pki::{Attribute, KeyKind, Name, Names, Usages};
+use pki::{Attribute, Certificate, KeyKind, Names, Usages};
 
+use super::names::{self, Omitted};
 use super::plan::Observed;
 use super::refusal::Refusal;
-use super::{outputs, secret, subject};
-use crate::ca::{Ca, MAX_NAMES, Profile};
+use super::{outputs, profile, secret, subject};
+use crate::ca::{Ca, Profile};
 use crate::issuer::Offer;
 use crate::issuer::policy::Requester;
+use crate::lifetime::{Limits, Shortened};
 
 /// Any less could end before it has been renewed, since the start is floored to the minute.
 const SHORTEST_USABLE_LIFETIME: SignedDuration = SignedDuration::from_mins(2);
@@ -29,14 +30,45 @@ pub(super) struct Request {
     /// The rest of the subject.
     pub(super) attributes: Vec<Attribute>,
     pub(super) names: Names,
+    /// The names that were asked for and cannot be had.
+    pub(super) omitted: Vec<Omitted>,
     /// Those of the profile that the key can have.
     pub(super) usages: Usages,
     /// From the backdated start, and before it is clipped to the CA's.
     pub(super) lifetime: SignedDuration,
+    /// `spec.duration`.
+    pub(super) requested_lifetime: Option<SignedDuration>,
+    /// The issuer's `policy.maxDuration`.
+    pub(super) max_duration: Option<SignedDuration>,
     pub(super) renew_before: Option<SignedDuration>,
     pub(super) renew_before_percentage: Option<i32>,
     pub(super) key_kind: KeyKind,
     pub(super) keeps_key: bool,
+}
+
+impl Request {
+    /// Whether a leaf with these names will do. One that still has an omitted name is kept until it is due, so a
+    /// Service that is deleted and created again costs no certificate.
+    pub(super) fn is_met_by(&self, names: &Names) -> bool {
+        let (wanted, present) = (self.names.as_slice(), names.as_slice());
+        let is_omitted = |name| self.omitted.iter().any(|omitted| omitted.names.contains(name));
+        wanted == present
+            || (wanted.iter().all(|name| present.contains(name))
+                && present.iter().all(|name| wanted.contains(name) || is_omitted(name)))
+    }
+
+    /// Why `leaf` lasts less long than was asked for, if it does.
+    pub(super) fn shortened(&self, leaf: &Certificate) -> Option<Shortened> {
+        let (start, ca_expiry) = (leaf.not_before(), self.ca.chain.not_after());
+        // An adopted leaf can have any lifetime, which none of our limits explains.
+        let not_after = if leaf.not_after() >= ca_expiry {
+            leaf.not_after()
+        } else {
+            start.checked_add(self.lifetime).ok()?
+        };
+        let limits = Limits { profile: &self.profile, max_duration: self.max_duration, ca_expiry };
+        limits.explain(self.requested_lifetime, start, not_after)
+    }
 }
 
 pub(super) fn resolve(seen: &Observed<'_>, now: Timestamp) -> Result<Request, Refusal> {
@@ -55,10 +87,9 @@ pub(super) fn resolve(seen: &Observed<'_>, now: Timestamp) -> Result<Request, Re
 
 fn under(offer: &Offer<'_>, seen: &Observed<'_>) -> Result<Request, String> {
     let spec = &seen.declared.spec;
-    let profile = profile(offer, seen.declared.profile(Some(offer.spec)))?;
-    let (common_name, attributes, names) =
-        (subject::common_name(spec)?, subject::attributes(spec)?, names(seen)?);
-    profile.check_kinds(&names)?;
+    let requested_lifetime = read_duration("duration", spec.duration.as_deref())?;
+    let profile = profile::select(offer, spec, requested_lifetime)?;
+    let (common_name, attributes) = (subject::common_name(spec)?, subject::attributes(spec)?);
     if !attributes.is_empty() && profile.fields.is_some_and(|it| !it.subject && !it.subject_by_policy) {
         return Err(format!(
             "spec.subject: profile {} allows no subject; remove it, or set the profile's allowed_fields.subject",
@@ -72,6 +103,8 @@ fn under(offer: &Offer<'_>, seen: &Observed<'_>) -> Result<Request, String> {
         cluster_domain: seen.cluster_domain,
         directory: seen.directory,
     };
+    let (names, omitted) = names::resolve(seen, offer, &profile, &requester)?;
+    profile.check_kinds(&names)?;
     offer.policy.check(&requester, common_name, &names).map_err(|violation| violation.to_string())?;
     if !attributes.is_empty() {
         let judge = offer.policy.admit(&requester);
@@ -81,8 +114,7 @@ fn under(offer: &Offer<'_>, seen: &Observed<'_>) -> Result<Request, String> {
     }
 
     let longest = offer.longest_lifetime(&profile);
-    let lifetime =
-        read_duration("duration", spec.duration.as_deref())?.map_or(longest, |asked| asked.min(longest));
+    let lifetime = requested_lifetime.map_or(longest, |asked| asked.min(longest));
     if lifetime - profile.backdate < SHORTEST_USABLE_LIFETIME {
         let [lifetime, least] = [lifetime, profile.backdate + SHORTEST_USABLE_LIFETIME].map(duration::format);
         return Err(format!(
@@ -106,74 +138,16 @@ fn under(offer: &Offer<'_>, seen: &Observed<'_>) -> Result<Request, String> {
         common_name: common_name.map(str::to_owned),
         attributes,
         names,
+        omitted,
         usages,
         lifetime,
+        requested_lifetime,
+        max_duration: offer.policy.max_duration,
         renew_before: read_duration("renewBefore", spec.renew_before.as_deref())?,
         renew_before_percentage: percentage(spec)?,
         key_kind,
         keeps_key: key.rotation_policy == RotationPolicy::Never,
     })
-}
-
-fn profile(offer: &Offer<'_>, name: Option<&str>) -> Result<Arc<Profile>, String> {
-    offer.profiles().find(|profile| Some(profile.name.as_str()) == name).cloned().ok_or_else(|| {
-        let offered = offer.profiles().map(|profile| profile.name.as_str()).collect::<Vec<_>>().join(", ");
-        match name {
-            Some(name) => {
-                format!("spec.profile: the issuer offers no profile {name:?}; choose from [{offered}]")
-            }
-            None => format!(
-                "spec.profile: required, as the issuer has no defaultProfile; choose from [{offered}]"
-            ),
-        }
-    })
-}
-
-/// Every name from every field. Its content decides its kind, whichever field held it.
-fn names(seen: &Observed<'_>) -> Result<Names, String> {
-    let spec = &seen.declared.spec;
-    let from_services = service_names(seen)?;
-    let fields = [
-        ("dnsNames", &spec.dns_names),
-        ("ipAddresses", &spec.ip_addresses),
-        ("uris", &spec.uris),
-        ("emailAddresses", &spec.email_addresses),
-        ("kubernetesNames.services", &from_services),
-    ];
-    match fields.iter().map(|(_, texts)| texts.len()).sum() {
-        0 => {
-            return Err(
-                "spec: give a name in dnsNames, ipAddresses, uris, emailAddresses or kubernetesNames"
-                    .to_owned(),
-            );
-        }
-        1..=MAX_NAMES => {}
-        count => {
-            return Err(format!(
-                "spec: {count} names are more than the {MAX_NAMES} allowed; split the Certificate"
-            ));
-        }
-    }
-    let texts = fields.into_iter().flat_map(|(field, texts)| texts.iter().map(move |text| (field, text)));
-    texts.map(|(field, text)| Name::parse(text).map_err(|error| format!("spec.{field}: {error}"))).collect()
-}
-
-fn service_names(seen: &Observed<'_>) -> Result<Vec<String>, String> {
-    let Some(wanted) = &seen.declared.spec.kubernetes_names else { return Ok(Vec::new()) };
-    let (namespace, mut names) = (seen.key.namespace(), Vec::new());
-    for name in &wanted.services {
-        let service = seen.services.get(&Key::new(namespace, name)).ok_or_else(|| {
-            format!("ServiceNotFound: there is no Service {namespace}/{name}; create it, or remove it from spec.kubernetesNames.services")
-        })?;
-        names.push(format!("{name}.{namespace}.svc.{}", seen.cluster_domain));
-        if wanted.include_unqualified {
-            names.push(format!("{name}.{namespace}.svc"));
-        }
-        if wanted.include_cluster_ip {
-            names.extend_from_slice(&service.cluster_ips);
-        }
-    }
-    Ok(names)
 }
 
 /// The CRD checks these too, but an object may have been stored under a laxer one.

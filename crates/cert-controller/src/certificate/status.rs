@@ -1,6 +1,8 @@
 //! What a Certificate's status should say after a pass.
 
-use api::kubeca::{CertificateStatus, ISSUING, KEYSTORES_READY, READY, keys};
+use api::kubeca::{
+    CertificateStatus, ISSUING, KEYSTORES_READY, LIFETIME_SHORTENED, NAMES_OMITTED, READY, keys,
+};
 use common::conditions::{self, Writer, api_time};
 use common::workqueue::Next;
 use jiff::Timestamp;
@@ -16,6 +18,7 @@ const FAILED: &str = "Failed";
 pub(super) const PASSWORD_UNAVAILABLE: &str = "PasswordUnavailable";
 
 /// How a pass ended.
+#[allow(clippy::large_enum_variant, reason = "each reconcile has one outcome, and none is stored")]
 pub(super) enum Outcome {
     /// The Secret holds a leaf that meets this request. The text says why a repair of it has not been made.
     Ready(Request, Option<String>),
@@ -73,18 +76,60 @@ pub(super) fn after(
         }
     }
     describe_stores(&mut conditions, seen);
+    describe_shortfalls(&mut conditions, seen, outcome);
     status
 }
 
-fn describe_stores(writer: &mut Writer<'_>, seen: &Observed<'_>) {
-    let is_filled = |it: &Stored| it.leaf().is_some() && it.annotation(keys::SERIAL).is_some();
-    match &seen.password {
-        None => writer.conditions.retain(|condition| condition.type_ != KEYSTORES_READY),
-        Some(Err(why)) => writer.set(KEYSTORES_READY, false, PASSWORD_UNAVAILABLE, why),
-        Some(Ok(_)) if seen.own_secret().is_some_and(is_filled) && seen.store_changes(None).is_none() => {
-            writer.set(KEYSTORES_READY, true, "Written", "keystore.p12 and truststore.p12 are up to date");
+/// Says where the Certificate gets less than it asks for. Each condition is present only while it is true.
+fn describe_shortfalls(writer: &mut Writer<'_>, seen: &Observed<'_>, outcome: &Outcome) {
+    let (shortened, omitted) = match (outcome, seen.own_secret().and_then(Stored::leaf)) {
+        (Outcome::Ready(request, _), Some(leaf)) => (request.shortened(leaf), &request.omitted[..]),
+        // The request could not be worked out or met, so what was said of the stored leaf still holds.
+        (Outcome::Delayed(..) | Outcome::Refused(Refusal::IssuerNotReady(_)), Some(_)) => return,
+        _ => (None, &[][..]),
+    };
+    let omitted = omitted.first().map(|first| {
+        let causes: Vec<_> = omitted.iter().map(|it| it.message.as_str()).collect();
+        (first.reason, format!("some names are not issued or renewed: {}", causes.join(". Also, ")))
+    });
+    for (kind, shortfall) in
+        [(LIFETIME_SHORTENED, shortened.map(|it| (it.reason, it.message))), (NAMES_OMITTED, omitted)]
+    {
+        match shortfall {
+            Some((reason, message)) => writer.set(kind, true, reason, &message),
+            None => writer.conditions.retain(|condition| condition.type_ != kind),
         }
-        Some(Ok(_)) => writer.set(KEYSTORES_READY, false, "Pending", "the stores are not written yet"),
+    }
+}
+
+/// The reason and message of a Warning for each shortfall that `new` reports and `old` did not.
+pub(super) fn new_shortfalls(
+    old: &CertificateStatus,
+    new: &CertificateStatus,
+) -> Vec<(&'static str, String)> {
+    let if_new = |kind| {
+        let [old, new] =
+            [old, new].map(|status| conditions::find(&status.conditions, kind).map(|it| &it.message));
+        new.filter(|_| old != new).map(|message| (kind, message.clone()))
+    };
+    [LIFETIME_SHORTENED, NAMES_OMITTED].into_iter().filter_map(if_new).collect()
+}
+
+fn describe_stores(writer: &mut Writer<'_>, seen: &Observed<'_>) {
+    let Some(password) = &seen.password else {
+        return writer.conditions.retain(|condition| condition.type_ != KEYSTORES_READY);
+    };
+    let is_filled = |it: &Stored| it.leaf().is_some() && it.annotation(keys::SERIAL).is_some();
+    if let Some(why) = &password.problem {
+        let effect = match password.key {
+            Some(_) => "the stores are renewed with the last password",
+            None => "no store is written or renewed",
+        };
+        writer.set(KEYSTORES_READY, false, PASSWORD_UNAVAILABLE, &format!("{why}. Until then, {effect}"));
+    } else if seen.own_secret().is_some_and(is_filled) && seen.store_changes(None).is_none() {
+        writer.set(KEYSTORES_READY, true, "Written", "keystore.p12 and truststore.p12 are up to date");
+    } else {
+        writer.set(KEYSTORES_READY, false, "Pending", "the stores are not written yet");
     }
 }
 

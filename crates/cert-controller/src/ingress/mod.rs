@@ -2,6 +2,8 @@
 //!
 //! Each is an [`owner`]. The unit of work is the Certificate, since several owners can name one Secret:
 //! [`plan`] merges their wishes, and the [`reconciler`] writes the result. Owners are never written.
+//!
+//! A Secret that any Ingress or Gateway names is never deleted, whether or not that one is annotated.
 
 mod owner;
 mod plan;

@@ -16,8 +16,8 @@ const MAX_TEXT_BYTES: usize = 300;
 /// Each is an event.
 const MAX_FLAWS: usize = 8;
 
-/// What is cached of an Ingress or Gateway. That is little for one without the annotation, which may still own
-/// a Certificate from when it had it.
+/// What is cached of an Ingress or Gateway. That is little for one without the annotation, which may still use a
+/// Secret of ours.
 #[derive(Debug, PartialEq)]
 pub(super) struct Owner {
     pub(super) kind: Kind,
@@ -25,6 +25,8 @@ pub(super) struct Owner {
     pub(super) uid: String,
     pub(super) created: Option<Timestamp>,
     pub(super) deleting: bool,
+    /// Every Secret that it names, in any namespace, with or without the annotation.
+    pub(super) secrets: Vec<Key>,
     pub(super) wish: Option<Box<Wish>>,
 }
 
@@ -66,13 +68,14 @@ impl Owner {
             wish
         });
         let created = metadata.creation_timestamp.as_ref().map(|time| time.0);
-        Self { kind, key, uid: object.metadata.uid.unwrap_or_default(), created, deleting, wish }
+        let secrets = if deleting { Vec::new() } else { named_secrets(kind, &object.spec, key.namespace()) };
+        Self { kind, key, uid: object.metadata.uid.unwrap_or_default(), created, deleting, secrets, wish }
     }
 
-    /// The Certificates that it asks for.
-    pub(super) fn claims(&self) -> Vec<Key> {
-        let names = self.wish.iter().flat_map(|wish| wish.hosts.keys());
-        names.map(|name| Key::new(self.key.namespace(), name)).collect()
+    /// Whether it asks for a Certificate for `secret`.
+    pub(super) fn claims(&self, secret: &Key) -> bool {
+        self.key.namespace() == secret.namespace()
+            && self.wish.as_ref().is_some_and(|wish| wish.hosts.contains_key(secret.name()))
     }
 
     pub(super) fn flaws(&self) -> &[String] {
@@ -102,6 +105,29 @@ pub(super) fn kind_of(owner: &OwnerReference) -> Option<Kind> {
     Kind::ALL.into_iter().find(|kind| kind.name() == owner.kind && is_in_group(kind))
 }
 
+fn named_secrets(kind: Kind, spec: &Value, namespace: &str) -> Vec<Key> {
+    let references: BTreeSet<_> = match kind {
+        Kind::Ingress => items(&spec["tls"])
+            .filter_map(|entry| Some((None, filled(entry["secretName"].as_str())?)))
+            .collect(),
+        Kind::Gateway => items(&spec["listeners"]).flat_map(secret_references).collect(),
+    };
+    let references = references.into_iter().map(|(other, name)| (other.unwrap_or(namespace), name));
+    let valid = references.filter(|(namespace, name)| is_dns_subdomain(namespace) && is_dns_subdomain(name));
+    let keys: BTreeSet<_> = valid.map(|(namespace, name)| Key::new(namespace, name)).collect();
+    keys.into_iter().collect()
+}
+
+/// The namespace, if it is given, and the name of each Secret in a listener's `certificateRefs`.
+fn secret_references(listener: &Value) -> impl Iterator<Item = (Option<&str>, &str)> {
+    items(&listener["tls"]["certificateRefs"]).filter_map(|reference| {
+        let field = |name| filled(reference[name].as_str());
+        let is_secret =
+            matches!((field("group"), field("kind")), (None | Some("core"), None | Some("Secret")));
+        Some((field("namespace"), field("name").filter(|_| is_secret)?))
+    })
+}
+
 impl Wish {
     fn read_ingress(&mut self, spec: &Value) {
         // An entry without a Secret asks for the proxy's default certificate.
@@ -115,12 +141,8 @@ impl Wish {
 
     fn read_gateway(&mut self, spec: &Value, namespace: &str) {
         for listener in items(&spec["listeners"]).filter(|listener| !passes_through(listener)) {
-            for reference in items(&listener["tls"]["certificateRefs"]) {
-                let field = |name| filled(reference[name].as_str());
-                let is_secret =
-                    matches!((field("group"), field("kind")), (None | Some("core"), None | Some("Secret")));
-                let Some(secret) = field("name").filter(|_| is_secret) else { continue };
-                match field("namespace").filter(|other| *other != namespace) {
+            for (other_namespace, secret) in secret_references(listener) {
+                match other_namespace.filter(|other| *other != namespace) {
                     None => self.add(secret, [&listener["hostname"]]),
                     Some(other) => self.flaw(format!(
                         "Secret {} is in another namespace, so it gets no Certificate from here; create one there",

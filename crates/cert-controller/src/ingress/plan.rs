@@ -3,14 +3,18 @@
 use std::collections::BTreeSet;
 use std::sync::Arc;
 
-use api::kubeca::Certificate;
+use api::kubeca::{Certificate, LIFETIME_SHORTENED, NAMES_OMITTED, keys};
 use api::routing::items;
-use common::metadata::controller;
+use common::metadata::{annotation, controller};
 use common::{Key, Object};
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::OwnerReference;
 use serde_json::{Value, json};
 
 use super::owner::{Owner, Terms, kind_of};
+
+/// How many of those that use a Secret without asking for its Certificate become its owners. One is enough to keep it
+/// from the garbage collector, and the rest allow for several being deleted at once.
+const MAX_PASSIVE_OWNERS: usize = 16;
 
 /// The part of a Certificate that follows its owners. Other fields are the user's.
 #[derive(Debug, PartialEq)]
@@ -18,6 +22,9 @@ pub(super) struct Shape {
     pub(super) terms: Terms,
     pub(super) hosts: BTreeSet<String>,
     pub(super) owners: Vec<OwnerReference>,
+    /// A Gateway in another namespace names the Secret. It cannot be an owner, so the Certificate has no Ingress or
+    /// Gateway as its owner: the garbage collector would otherwise delete the Secret with them.
+    pub(super) is_used_across_namespaces: bool,
 }
 
 /// What is cached of a Certificate that has our label.
@@ -26,6 +33,8 @@ pub(super) struct Held {
     pub(super) version: String,
     pub(super) deleting: bool,
     pub(super) shape: Shape,
+    /// The type and message of each condition that says it gets less than it asks for.
+    pub(super) shortfalls: Vec<(&'static str, String)>,
 }
 
 impl Held {
@@ -39,11 +48,23 @@ impl Held {
             renew_before: text(&spec["renewBefore"]),
         };
         let hosts = items(&spec["dnsNames"]).filter_map(text).collect();
+        let is_used_across_namespaces = annotation(&metadata, keys::USED_ACROSS_NAMESPACES) == Some("true");
+        let shortfall = |kind| {
+            let condition =
+                items(&object.status["conditions"]).find(|condition| condition["type"] == kind)?;
+            Some((kind, text(&condition["message"])?))
+        };
         Self {
+            shortfalls: [LIFETIME_SHORTENED, NAMES_OMITTED].into_iter().filter_map(shortfall).collect(),
             uid: metadata.uid.unwrap_or_default(),
             version: metadata.resource_version.unwrap_or_default(),
             deleting: metadata.deletion_timestamp.is_some(),
-            shape: Shape { terms, hosts, owners: metadata.owner_references.unwrap_or_default() },
+            shape: Shape {
+                terms,
+                hosts,
+                owners: metadata.owner_references.unwrap_or_default(),
+                is_used_across_namespaces,
+            },
         }
     }
 }
@@ -52,8 +73,10 @@ impl Shape {
     /// As a merge patch, and as the body of a create, where the API server drops the nulls.
     pub(super) fn to_json(&self, key: &Key) -> Value {
         let Terms { issuer, profile, duration, renew_before } = &self.terms;
+        let annotations =
+            json!({ keys::USED_ACROSS_NAMESPACES: self.is_used_across_namespaces.then_some("true") });
         json!({
-            "metadata": { "ownerReferences": self.owners },
+            "metadata": { "ownerReferences": self.owners, "annotations": annotations },
             "spec": {
                 "issuerRef": { "name": issuer },
                 "profile": profile,
@@ -69,8 +92,10 @@ impl Shape {
 pub(super) struct Observed<'a> {
     pub(super) key: &'a Key,
     pub(super) held: Option<Arc<Held>>,
-    /// The owners that name the Secret now.
+    /// The annotated Ingresses and Gateways of its namespace that name the Secret now.
     pub(super) claimants: Vec<Arc<Owner>>,
+    /// All the others that name it. They ask for no Certificate, but would break without the Secret.
+    pub(super) users: Vec<Arc<Owner>>,
     /// Whether one of the Certificate's owners lives on, and does not name the Secret.
     pub(super) is_withdrawn: bool,
 }
@@ -81,6 +106,9 @@ pub(super) enum Plan {
     /// Its controller is not an Ingress or Gateway.
     Foreign,
     Write(Shape),
+    /// Delete the Certificate, and keep its Secret, which is still in use.
+    Orphan,
+    /// Delete the Certificate, and its Secret with it.
     Delete,
 }
 
@@ -110,18 +138,34 @@ pub(super) fn plan(seen: &Observed<'_>) -> Plan {
     } else if controller(stored).is_some_and(|owner| kind_of(owner).is_none()) {
         return Plan::Foreign;
     }
+    let was_used_across_namespaces =
+        seen.held.as_ref().is_some_and(|held| held.shape.is_used_across_namespaces);
     let Some((lead, terms)) = seen.lead().and_then(|lead| Some((lead, terms(lead)?.clone()))) else {
-        // The Certificate of a deleted owner is left to the garbage collector, which honours --cascade=orphan.
-        return if seen.is_withdrawn { Plan::Delete } else { Plan::Leave };
+        let is_owned = was_used_across_namespaces || stored.iter().any(|owner| kind_of(owner).is_some());
+        return if is_owned && !seen.users.is_empty() {
+            Plan::Orphan
+        } else if seen.is_withdrawn || was_used_across_namespaces {
+            Plan::Delete
+        } else {
+            // The Certificate of a deleted owner is left to the garbage collector, which honours --cascade=orphan.
+            Plan::Leave
+        };
     };
     let wishes = seen.claimants.iter().filter_map(|owner| owner.wish.as_ref()?.hosts.get(seen.key.name()));
-    let hosts: BTreeSet<_> = wishes.flatten().cloned().collect();
-    let others = stored.iter().filter(|owner| kind_of(owner).is_none()).cloned();
-    let owners = others.chain(seen.claimants.iter().map(|owner| owner.reference(owner.uid == lead.uid)));
-    let shape = Shape { terms, hosts, owners: owners.collect() };
-    if shape.hosts.is_empty() && seen.is_withdrawn {
-        return Plan::Delete;
-    } else if shape.hosts.is_empty() || seen.held.as_ref().is_some_and(|held| held.shape == shape) {
+    let mut hosts: BTreeSet<_> = wishes.flatten().cloned().collect();
+    // A Secret that is named for no host is still served, so it is renewed with the hosts that it has.
+    if let Some(held) = seen.held.as_ref().filter(|_| hosts.is_empty()) {
+        hosts.clone_from(&held.shape.hosts);
+    }
+    let is_used_across_namespaces =
+        seen.users.iter().any(|user| user.key.namespace() != seen.key.namespace());
+    let mut owners: Vec<_> = stored.iter().filter(|owner| kind_of(owner).is_none()).cloned().collect();
+    if !is_used_across_namespaces {
+        owners.extend(seen.claimants.iter().map(|owner| owner.reference(owner.uid == lead.uid)));
+        owners.extend(seen.users.iter().take(MAX_PASSIVE_OWNERS).map(|user| user.reference(false)));
+    }
+    let shape = Shape { terms, hosts, owners, is_used_across_namespaces };
+    if shape.hosts.is_empty() || seen.held.as_ref().is_some_and(|held| held.shape == shape) {
         return Plan::Leave;
     }
     Plan::Write(shape)

@@ -10,6 +10,7 @@ use common::events::Recorder;
 use common::metadata::label;
 use common::workqueue::{Next, Queue};
 use common::{ApiError, Cache, Collection, Index, Key, Object, OptionalApi, Selection};
+use jiff::Timestamp;
 use k8s_openapi::api::networking::v1::Ingress;
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::OwnerReference;
 use kube::Resource;
@@ -28,7 +29,7 @@ const PAGE_SIZE: u32 = 100;
 pub(super) struct Reconciler {
     context: Arc<Context>,
     owners: [Cache<Owner>; 2],
-    /// For each kind, the owners by the Certificates that they ask for.
+    /// For each kind, the owners by the Secrets that they name.
     claims: Arc<[Index; 2]>,
     held: Cache<Held>,
     /// Each has an owner's UID, a reason and a message.
@@ -51,14 +52,17 @@ impl Reconciler {
         context.cluster.certificates.observe(move |key, old, new| {
             let Some(secret) = old.map(|it| it.secret(key)) else { return };
             if new.is_none_or(|new| new.secret(key) != secret) {
-                let is_claimed = |key: &Key| all_claims.iter().any(|it| it.any_in(key, key.namespace()));
+                let is_claimed = |key: &Key| all_claims.iter().any(|it| !it.get(key).is_empty());
                 [key.clone(), secret].into_iter().filter(is_claimed).for_each(|key| rivals.wake(key));
             }
         });
         let owners =
             Kind::ALL.map(|kind| owner_cache(kind, claims.clone(), queue.clone(), context.events.clone()));
         let held = Cache::new(move |key, old: Option<&Held>, new| {
-            if old.zip(new).is_none_or(|(old, new)| old.shape != new.shape) {
+            if old
+                .zip(new)
+                .is_none_or(|(old, new)| old.shape != new.shape || old.shortfalls != new.shortfalls)
+            {
                 queue.wake(key.clone());
             }
         });
@@ -87,16 +91,26 @@ impl Reconciler {
     }
 
     pub(super) async fn reconcile(self: Arc<Self>, key: Key) -> Result<Next, Error> {
+        let knows_gateways = self.owners[Kind::Gateway as usize].is_listed();
         let seen = self.observe(&key).await?;
-        let outcome = match (plan(&seen), &seen.held) {
+        let (plan, certificates) = (plan(&seen), Collection::of::<Certificate>(&self.context.client));
+        if plan == Plan::Delete && !knows_gateways {
+            // A Gateway that has not been listed may name the Secret.
+            self.gateways_synced().await?;
+            return Ok(Next::After(CATCH_UP));
+        }
+        let outcome = match (plan, &seen.held) {
             (Plan::Write(shape), None) => self.create(&seen, &shape).await,
             (Plan::Write(shape), Some(held)) => self.update(&seen, held, &shape).await.map(|()| None),
             (Plan::Delete, Some(held)) => {
-                let certificates = Collection::of::<Certificate>(&self.context.client);
                 certificates.delete_unchanged(&key, &held.uid, &held.version).await.map(|()| None)
             }
+            (Plan::Orphan, Some(held)) => {
+                certificates.orphan_unchanged(&key, &held.uid, &held.version).await.map(|()| None)
+            }
             (Plan::Foreign, _) => Ok(Some(key.clone())),
-            (Plan::Leave | Plan::Delete, _) => Ok(None),
+            (Plan::Leave, None) => return Ok(self.warn_if_not_renewed(&seen)),
+            (Plan::Leave | Plan::Delete | Plan::Orphan, _) => Ok(None),
         };
         match outcome {
             Ok(rival) => {
@@ -113,25 +127,34 @@ impl Reconciler {
         }
     }
 
+    async fn gateways_synced(&self) -> Result<(), Error> {
+        self.owners[Kind::Gateway as usize].synced().await.map_err(Error::Gateways)
+    }
+
     async fn observe<'a>(&self, key: &'a Key) -> Result<Observed<'a>, Error> {
         let held = self.held.get(key);
         let stored = held.as_ref().map_or(&[][..], |held| &held.shape.owners);
-        if stored.iter().any(|owner| kind_of(owner) == Some(Kind::Gateway)) {
+        if stored.iter().any(|owner| kind_of(owner) == Some(Kind::Gateway))
+            || held.as_ref().is_some_and(|held| held.shape.is_used_across_namespaces)
+        {
             // Otherwise their hosts would be dropped.
-            self.owners[Kind::Gateway as usize].synced().await.map_err(Error::Gateways)?;
+            self.gateways_synced().await?;
         }
-        let names_it =
-            |owner: &Owner| owner.wish.as_ref().is_some_and(|it| it.hosts.contains_key(key.name()));
-        let has_withdrawn = |reference: &OwnerReference| {
-            let name = Key::new(key.namespace(), &reference.name);
-            let owner = kind_of(reference).and_then(|kind| self.owners[kind as usize].get(&name));
-            owner.is_some_and(|owner| owner.uid == reference.uid && !owner.deleting && !names_it(&owner))
+        let recorded = |reference: &OwnerReference| {
+            let owner =
+                self.owners[kind_of(reference)? as usize].get(&Key::new(key.namespace(), &reference.name))?;
+            Some(owner).filter(|owner| owner.uid == reference.uid && !owner.deleting)
         };
-        let is_withdrawn = stored.iter().any(has_withdrawn);
-        let claimants = self.claims.iter().zip(&self.owners).flat_map(|(claims, owners)| {
-            claims.get(key).into_iter().filter_map(|owner| owners.get(&owner)).filter(|it| names_it(it))
+        let is_withdrawn = stored.iter().filter_map(recorded).any(|owner| !owner.secrets.contains(key));
+        let naming = self.claims.iter().zip(&self.owners).flat_map(|(claims, owners)| {
+            claims
+                .get(key)
+                .into_iter()
+                .filter_map(|owner| owners.get(&owner))
+                .filter(|it| it.secrets.contains(key))
         });
-        Ok(Observed { key, claimants: claimants.collect(), is_withdrawn, held })
+        let (claimants, users) = naming.partition(|owner| owner.claims(key));
+        Ok(Observed { key, claimants, users, is_withdrawn, held })
     }
 
     /// Returns the Certificate that is in the way, if one is.
@@ -151,6 +174,10 @@ impl Reconciler {
         let mut body = shape.to_json(key);
         (body["apiVersion"], body["kind"]) =
             (json!(Certificate::api_version(&())), json!(Certificate::kind(&())));
+        if !shape.is_used_across_namespaces {
+            // In a create, null would become an empty annotation.
+            body["metadata"]["annotations"] = json!({});
+        }
         body["metadata"]["name"] = json!(key.name());
         body["metadata"]["labels"] = json!({ keys::FOR_INGRESS: "true" });
         let ticket = self.held.ticket();
@@ -178,9 +205,38 @@ impl Reconciler {
         }
     }
 
-    /// Tells every claimant of `trouble`. With none, tells those whose annotations do not count.
+    /// Tells all who name a Secret that we filled, and that no Certificate renews, of that. They are told again when
+    /// it has expired.
+    fn warn_if_not_renewed(&self, seen: &Observed<'_>) -> Next {
+        let (cluster, name) = (&self.context.cluster, seen.key.name());
+        let secret = cluster.secrets.get(seen.key).filter(|secret| {
+            secret.issued_digests().is_some() && cluster.certificates_for(seen.key).is_empty()
+        });
+        let Some(expiry) =
+            secret.and_then(|secret| secret.annotation(keys::NOT_AFTER)?.parse::<Timestamp>().ok())
+        else {
+            self.record_warnings(seen, Vec::new());
+            return Next::OnChange;
+        };
+        let has_expired = expiry <= self.context.clock.now();
+        let message = format!(
+            "Secret {name} is kept because it is in use, but it is no longer renewed, and its certificate {} at \
+             {expiry}; annotate an Ingress or Gateway of its namespace that gives its hosts with {}, or replace the Secret",
+            if has_expired { "expired" } else { "expires" },
+            keys::ISSUER
+        );
+        let all = seen.claimants.iter().chain(&seen.users);
+        self.record_warnings(
+            seen,
+            all.map(|it| (it.uid.clone(), "SecretNotRenewed", message.clone())).collect(),
+        );
+        if has_expired { Next::OnChange } else { Next::At(expiry) }
+    }
+
+    /// Tells every claimant of `trouble`. With none, tells those whose annotations do not count. All of them also
+    /// learn where the Certificate gets less than it asks for.
     fn warn(&self, seen: &Observed<'_>, trouble: Option<(&'static str, String)>) {
-        let current = match (trouble, seen.lead()) {
+        let mut current: Vec<_> = match (trouble, seen.lead()) {
             (Some((reason, message)), _) => {
                 seen.claimants.iter().map(|owner| (owner.uid.clone(), reason, message.clone())).collect()
             }
@@ -198,8 +254,17 @@ impl Reconciler {
             }
             (None, None) => Vec::new(),
         };
+        for (reason, message) in seen.held.iter().flat_map(|held| &held.shortfalls) {
+            let message = format!("Certificate {}: {message}", seen.key.name());
+            current.extend(seen.claimants.iter().map(|owner| (owner.uid.clone(), *reason, message.clone())));
+        }
+        self.record_warnings(seen, current);
+    }
+
+    /// Takes all that is wrong now, and sends an event for each part that is new.
+    fn record_warnings(&self, seen: &Observed<'_>, current: Vec<(String, &'static str, String)>) {
         for (uid, reason, message) in self.warnings.news(seen.key, current) {
-            if let Some(owner) = seen.claimants.iter().find(|owner| owner.uid == uid) {
+            if let Some(owner) = seen.claimants.iter().chain(&seen.users).find(|owner| owner.uid == uid) {
                 self.context.events.warning(owner.subject(), reason, message);
             }
         }
@@ -220,7 +285,7 @@ fn owner_cache(kind: Kind, claims: Arc<[Index; 2]>, queue: Queue, events: Record
         if old == new {
             return;
         }
-        let [before, after] = [old, new].map(|it| it.map(Owner::claims).unwrap_or_default());
+        let [before, after] = [old, new].map(|it| it.map(|it| it.secrets.clone()).unwrap_or_default());
         claims[kind as usize].update(key, &before, &after);
         before.into_iter().chain(after).for_each(|certificate| queue.wake(certificate));
         let Some(new) = new else { return };

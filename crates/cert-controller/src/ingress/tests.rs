@@ -81,10 +81,12 @@ fn only_the_issuer_annotation_asks_and_flaws_are_bounded() {
 }
 
 /// The plan as `issuer hosts owners`, with a star on the controller.
-fn outcome(held: Option<Value>, claimants: &[&Arc<Owner>], is_withdrawn: bool) -> String {
+fn outcome(held: Option<Value>, naming: &[&Arc<Owner>], is_withdrawn: bool) -> String {
     let held = held.map(|it| Held::summarise(Object::deserialize(it).unwrap()).into());
-    let claimants = claimants.iter().copied().cloned().collect();
-    match plan(&Observed { key: &Key::new("shop", "web"), held, claimants, is_withdrawn }) {
+    let key = &Key::new("shop", "web");
+    assert!(naming.iter().all(|owner| owner.secrets.contains(key)));
+    let (claimants, users) = naming.iter().copied().cloned().partition(|owner| owner.claims(key));
+    match plan(&Observed { key, held, claimants, users, is_withdrawn }) {
         Plan::Write(shape) => {
             let owners = shape
                 .owners
@@ -108,6 +110,13 @@ fn a_certificate_follows_all_who_name_its_secret() {
     };
     let of = |owner: &Owner| stored(json!([owner.reference(true)]));
     let app = |controller| json!({ "apiVersion": "x/v1", "kind": "Ingress", "name": "app", "uid": "app", "controller": controller });
+    let plain = &owner(Kind::Ingress, "plain", 1, json!({}), json!({ "tls": [{ "secretName": "web" }] }));
+    let listener = json!({ "tls": { "certificateRefs": [{ "namespace": "shop", "name": "web" }] } });
+    let far =
+        json!({ "metadata": { "namespace": "edge", "name": "far" }, "spec": { "listeners": [listener] } });
+    let far = &Arc::new(Owner::summarise(Kind::Gateway, Object::deserialize(far).unwrap()));
+    let marked = json!({ "metadata": { "annotations": { keys::USED_ACROSS_NAMESPACES: "true" } } });
+    let ownerless = stored(json!([])).map(|it| crate::testing::merged(it, &marked));
     let deleting = Some(json!({ "metadata": { "deletionTimestamp": "2030-01-01T00:00:00Z" } }));
     for (case, held, claimants, is_withdrawn, want) in [
         ("new", None, &[old][..], false, "ca a old*"),
@@ -122,7 +131,16 @@ fn a_certificate_follows_all_who_name_its_secret() {
         ("another controller", stored(json!([app(true)])), &[old], false, "Foreign"),
         ("no hosts yet", None, &[bare], false, "Leave"),
         ("no hosts any more", of(old), &[bare], false, "Leave"),
-        ("the one with hosts has left", of(old), &[bare], true, "Delete"),
+        ("the one with hosts has left", of(new), &[bare], true, "ca a old*"),
+        ("the annotation has gone", of(old), &[plain], false, "Orphan"),
+        ("one without the annotation keeps it", of(old), &[old, plain], false, "ca a old*,plain"),
+        ("only that one is left", of(old), &[plain], true, "Orphan"),
+        ("only that one ever came", None, &[plain], false, "Leave"),
+        ("orphaned by its user", stored(json!([])), &[plain], false, "Leave"),
+        ("named from another namespace", of(old), &[old, far], false, "ca a "),
+        ("no longer named from there", ownerless.clone(), &[old], false, "ca a old*"),
+        ("named only from there", ownerless.clone(), &[far], false, "Orphan"),
+        ("named from nowhere", ownerless, &[], false, "Delete"),
         ("on its way out", deleting, &[old], false, "Leave"),
     ] {
         assert_eq!(outcome(held, claimants, is_withdrawn), want, "{case}");

@@ -1,8 +1,10 @@
 //! A Pod, and the names that follow from it.
 
 use std::collections::BTreeMap;
+use std::sync::Arc;
 
 use api::pod::{MIRROR, Spec, Status, Volume};
+use api::podcert::{service_hosts, services_digest};
 use common::{ApiError, Key, Object, Selection};
 use k8s_openapi::api::core::v1;
 use kube::Client;
@@ -20,6 +22,7 @@ pub(super) struct Workload {
     pub(super) account: String,
     /// A node made it, and so chose all of it.
     pub(super) is_mirror: bool,
+    pub(super) is_running: bool,
     pub(super) is_finished: bool,
     pub(super) volumes: Vec<Volume>,
     /// Its node reports these, and could report any.
@@ -51,6 +54,7 @@ impl Workload {
             labels: metadata.labels.unwrap_or_default(),
             node: spec.node_name,
             account: spec.service_account_name,
+            is_running: status.is_running(),
             is_finished: status.is_finished(),
             volumes: spec.volumes,
             addresses: status.addresses.into_iter().map(|address| address.ip).collect(),
@@ -61,11 +65,17 @@ impl Workload {
 
     /// The names under which a Service that selects this pod leads to it.
     pub(super) fn names_through(&self, name: &str, service: &Service, cluster_domain: &str) -> Vec<Name> {
-        let mut hosts = vec![name.to_owned()];
-        if service.headless && self.subdomain == name && !self.hostname.is_empty() {
-            hosts.push(format!("{}.{name}", self.hostname));
-        }
+        let hosts = service_hosts(name, service.headless, &self.hostname, &self.subdomain);
         hosts.iter().flat_map(|host| self.in_cluster(host, cluster_domain)).collect()
+    }
+
+    /// The digest that the node agent computes if it sees the same `services` and the same labels.
+    pub(super) fn services_digest(&self, services: &BTreeMap<String, Arc<Service>>) -> String {
+        let selecting = services.iter().filter(|(_, service)| service.selects(&self.labels));
+        let hosts = selecting.flat_map(|(name, service)| {
+            service_hosts(name, service.headless, &self.hostname, &self.subdomain)
+        });
+        services_digest(&hosts.collect())
     }
 
     /// The names that its hostname and subdomain give it, whether or not a Service stands behind them.

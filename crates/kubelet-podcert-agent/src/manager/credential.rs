@@ -21,6 +21,8 @@ pub(crate) struct Credential {
     pub(crate) chain: Vec<u8>,
     pub(crate) refresh_at: Timestamp,
     pub(crate) not_after: Timestamp,
+    /// The digest of the Services that it was requested for, if they were known. The signer may have left some out.
+    pub(crate) services: Option<String>,
 }
 
 impl Credential {
@@ -51,6 +53,7 @@ impl Credential {
             chain: chain.iter().map(Certificate::to_pem).collect::<Vec<_>>().concat().into(),
             refresh_at: (begin + spread).max(now + rest),
             not_after,
+            services: None,
         })
     }
 }

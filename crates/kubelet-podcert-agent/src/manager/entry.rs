@@ -14,8 +14,10 @@ use jiff::{SignedDuration, Timestamp};
 use pki::{PrivateKey, jitter};
 
 use super::held::Held;
+use super::names::NameTracker;
 use super::{Absent, Credential};
 use crate::requests::{Answer, request_name};
+use crate::services::ServiceNames;
 
 /// A request that the watch has not shown by now was deleted before it could.
 const UNSEEN_PATIENCE: SignedDuration = SignedDuration::from_mins(10);
@@ -30,6 +32,7 @@ const LONGEST_RETRY: SignedDuration = SignedDuration::from_mins(10);
 pub(super) struct Entry {
     pub(super) signer: String,
     held: Option<Held>,
+    names: NameTracker,
     attempt: Attempt,
     /// No request is begun before this.
     quiet_until: Timestamp,
@@ -88,11 +91,25 @@ pub(super) enum Notice {
 
 impl Entry {
     pub(super) fn new(signer: String) -> Self {
-        Self { signer, held: None, attempt: Attempt::Idle, quiet_until: Timestamp::MIN, refusals: 0 }
+        Self {
+            signer,
+            held: None,
+            names: NameTracker::default(),
+            attempt: Attempt::Idle,
+            quiet_until: Timestamp::MIN,
+            refusals: 0,
+        }
     }
 
     pub(super) fn holding(signer: String, credential: Credential, quiet_until: Timestamp) -> Self {
-        Self { held: Some(Held::new(credential, Timestamp::MIN, None)), quiet_until, ..Self::new(signer) }
+        let mut names = NameTracker::default();
+        names.hold(&credential);
+        Self {
+            held: Some(Held::new(credential, Timestamp::MIN, None)),
+            names,
+            quiet_until,
+            ..Self::new(signer)
+        }
     }
 
     pub(super) fn credential(&self) -> Result<Arc<Credential>, Absent> {
@@ -129,6 +146,7 @@ impl Entry {
         let (name, sent) = (request_name(key.public()), Err("the request is on its way".to_owned()));
         let request = Request { key: key.into(), name, begun: now, sent, api: "", seen: Seen::Nothing };
         self.attempt = Attempt::Waiting(request.into());
+        self.names.begin_request(now);
     }
 
     /// Records how creating the request for `key` went, unless another has taken its place.
@@ -163,11 +181,17 @@ impl Entry {
         }
     }
 
+    /// Records which Services select the pod now. Other names than the certificate has make it due.
+    pub(super) fn check_services(&mut self, services: Option<&ServiceNames>, now: Timestamp) {
+        self.names.observe(services, now);
+    }
+
     pub(super) fn advance(&mut self, now: Timestamp, notices: &mut Vec<Notice>) -> Step {
         self.settle(now, notices);
         let cause = self.absence();
         let warning_time = self.held.as_mut().map_or(Timestamp::MAX, |held| held.warn(now, &cause, notices));
-        let due = self.held.as_ref().map_or(Timestamp::MIN, Held::due_at).max(self.quiet_until);
+        let due = self.held.as_ref().map_or(Timestamp::MIN, Held::due_at).min(self.names.due_at(now));
+        let due = due.max(self.quiet_until);
         match &self.attempt {
             Attempt::Waiting(request) => match request.deadline() {
                 Some(deadline) => Step::Rest(deadline.min(warning_time)),
@@ -207,8 +231,10 @@ impl Entry {
                     Notice::Ended { api, result: "issued" },
                     Notice::Issued { took: now.duration_since(request.begun) },
                 ]);
-                let held = Some(Held::new(credential, now, self.held.as_ref()));
-                *self = Self { held, ..Self::new(std::mem::take(&mut self.signer)) };
+                let credential = Credential { services: self.names.requested_for(), ..credential };
+                self.names.hold(&credential);
+                self.held = Some(Held::new(credential, now, self.held.as_ref()));
+                (self.attempt, self.quiet_until, self.refusals) = (Attempt::Idle, Timestamp::MIN, 0);
             }
             Err(refusal) => {
                 let (result, reason) = if matches!(refusal, Absent::Denied(_)) {

@@ -3,6 +3,7 @@
 use std::sync::{Arc, Mutex};
 use std::task::Poll;
 
+use api::podcert::services_digest;
 use common::events::{Recorder, Subject};
 use common::workqueue::{Next, Queue, Workshop};
 use common::{Clock, lock};
@@ -19,6 +20,7 @@ use crate::metrics::Metrics;
 use crate::pods::{Pod, PodManager};
 use crate::requests::{Answer, Requests};
 use crate::roots::Roots;
+use crate::services::{ServiceNames, Services};
 use crate::volume::Target;
 
 /// What an [`IssuingManager`] works with.
@@ -26,6 +28,7 @@ pub(crate) struct Parts {
     pub(crate) requests: Arc<Requests>,
     pub(crate) pods: Arc<dyn PodManager>,
     pub(crate) roots: Arc<Roots>,
+    pub(crate) services: Arc<Services>,
     pub(crate) events: Recorder,
     pub(crate) metrics: Metrics,
     pub(crate) clock: Clock,
@@ -55,9 +58,12 @@ impl IssuingManager {
         }
     }
 
-    /// Has every certificate checked against the roots again.
-    pub(crate) fn wake_all(&self) {
-        lock(&self.register).sources().for_each(|source| self.parts.queue.wake(source.clone()));
+    /// Has the certificates of one namespace, or all, checked against the roots and the Services again.
+    pub(crate) fn wake(&self, namespace: Option<&str>) {
+        let register = lock(&self.register);
+        let concerned =
+            register.sources().filter(|source| namespace.is_none_or(|it| it == source.pod.namespace()));
+        concerned.for_each(|source| self.parts.queue.wake(source.clone()));
     }
 
     pub(crate) async fn reconcile(self: Arc<Self>, source: Source) -> Result<Next, String> {
@@ -68,14 +74,22 @@ impl IssuingManager {
             return Ok(Next::OnChange);
         };
         let attributes = Attributes::parse(raw)?;
+        let hosts = self.parts.services.hosts_of(pod);
+        let seen = hosts.as_ref().map(services_digest);
+        // A terminating pod keeps its names while it drains, since its Services are often deleted with it.
+        let hosts = hosts.filter(|_| !pod.is_terminating);
+        let services = hosts.map(|hosts| ServiceNames::new(hosts, pod, &attributes.declaration));
         loop {
-            let key = match self.advance(&source, &attributes)? {
+            let key = match self.advance(&source, &attributes, services.as_ref())? {
                 Some(Step::Send(key)) => key,
                 Some(Step::Rest(until)) => return Ok(Next::At(until)),
                 Some(Step::NeedKey) | None => return Ok(Next::OnChange),
             };
-            let outcome =
-                self.parts.requests.create(pod, &source.volume, &attributes.declaration, &key).await;
+            let outcome = self
+                .parts
+                .requests
+                .create(pod, &source.volume, &attributes.declaration, seen.as_deref(), &key)
+                .await;
             if let Some(slot) = lock(&self.register).get(&source) {
                 slot.entry.sent(&key, outcome.clone(), self.parts.clock.now());
             }
@@ -84,11 +98,17 @@ impl IssuingManager {
     }
 
     /// All of a pass that needs no API server. It ends in [`Step::NeedKey`] while a key is being made.
-    fn advance(&self, source: &Source, attributes: &Attributes) -> Result<Option<Step>, String> {
+    fn advance(
+        &self,
+        source: &Source,
+        attributes: &Attributes,
+        services: Option<&ServiceNames>,
+    ) -> Result<Option<Step>, String> {
         let (mut register, mut notices, now) = (lock(&self.register), Vec::new(), self.parts.clock.now());
         let Some(slot) = register.get(source) else { return Ok(None) };
         slot.entry.settle(now, &mut notices);
         slot.entry.check_root(|chain| self.parts.roots.exclude(&attributes.declaration.signer, chain));
+        slot.entry.check_services(services, now);
         let mut step = slot.entry.advance(now, &mut notices);
         self.report(source, &slot.entry.signer, notices);
         if matches!(step, Step::NeedKey)

@@ -4,6 +4,7 @@ mod credential;
 mod entry;
 mod held;
 mod issuing;
+mod names;
 mod register;
 #[cfg(test)]
 mod tests;

@@ -1,6 +1,6 @@
 use std::sync::Arc;
 
-use common::Key;
+use api::podcert::Declaration;
 use jiff::{SignedDuration, Timestamp};
 use pki::PrivateKey;
 
@@ -8,7 +8,8 @@ use super::entry::{Entry, Notice, Seen, Step};
 use super::register::Register;
 use super::*;
 use crate::requests::{Answer, request_name};
-use crate::testing::{at, certificate_for, key, raw};
+use crate::services::ServiceNames;
+use crate::testing::{at, certificate_for, certificate_naming, key, pod, raw};
 
 const SECOND: SignedDuration = SignedDuration::from_secs(1);
 
@@ -193,19 +194,6 @@ fn only_a_live_certificate_for_our_key_is_taken_and_only_its_blocks() {
     }
 }
 
-fn pod(uid: &str) -> Pod {
-    Pod {
-        key: Key::new("shop", "web"),
-        uid: uid.to_owned(),
-        account: "web".to_owned(),
-        fs_group: None,
-        is_mirror: false,
-        is_finished: false,
-        is_terminating: false,
-        volumes: vec![("id".to_owned(), raw(&[])), ("wrong".to_owned(), raw(&[("keyType", "DSA")]))],
-    }
-}
-
 #[test]
 fn which_pods_are_tracked() {
     let mut register = Register::new(vec!["kubeca.svc".to_owned()]);
@@ -260,6 +248,7 @@ fn those_due_at_a_restart_are_spread_over_a_minute_with_the_expired_first() {
             chain: Vec::new(),
             refresh_at: at(refresh_at),
             not_after: at(not_after),
+            services: None,
         },
     });
     register.resume(held.into(), now);
@@ -267,4 +256,80 @@ fn those_due_at_a_restart_are_spread_over_a_minute_with_the_expired_first() {
     let starts = ["c", "a", "b"].map(|uid| rests_until(&mut register.get(&source(uid)).unwrap().entry, now));
     assert_eq!(starts, ["12:00:20", "12:00:40", "13:00:00"].map(at));
     ask(&mut register.get(&source("d")).unwrap().entry, now);
+}
+
+fn see_services(entry: &mut Entry, hosts: &[&str], now: Timestamp) {
+    let hosts = hosts.iter().map(|host| (*host).to_owned()).collect();
+    let declaration = Declaration::of_volume(&raw(&[])).unwrap();
+    entry.check_services(Some(&ServiceNames::new(hosts, &pod("1"), &declaration)), now);
+}
+
+/// Answers the request for `key` with a certificate that is due at 16:00, and has the names of these Services.
+fn answer(entry: &mut Entry, key: &PrivateKey, hosts: &[&str], now: Timestamp) {
+    let names = hosts.iter().map(|host| format!("{host}.shop.svc")).chain(["web.test".to_owned()]);
+    let chain = certificate_naming(key, names, at("00:00:00"), at("23:59:59")).0.into();
+    show(entry, key, Seen::Present(Answer::Issued { chain, begin_refresh_at: Some(at("16:00:00")) }));
+    entry.settle(now, &mut Vec::new());
+}
+
+/// An entry whose request for the Services `asked` was answered with the names of `granted`.
+fn serving(asked: &[&str], granted: &[&str]) -> Entry {
+    let (mut entry, now) = (Entry::new("a.b/c".into()), at("00:00:00"));
+    see_services(&mut entry, asked, now);
+    let key = ask(&mut entry, now);
+    answer(&mut entry, &key, granted, now);
+    entry
+}
+
+#[test]
+fn a_change_of_services_makes_a_certificate_due_also_after_a_restart() {
+    let now = at("01:00:00");
+    for (case, asked, granted, current, is_due) in [
+        ("unchanged", &["a"][..], &["a"][..], &["a"][..], false),
+        ("created", &["a"], &["a"], &["a", "b"], true),
+        ("deleted", &["a"], &["a"], &[], true),
+        ("refused by the issuer", &["a", "b"], &["a"], &["a", "b"], false),
+        ("a refused one is deleted", &["a", "b"], &["a"], &["a"], false),
+        ("the signer saw it first", &[], &["a"], &["a"], false),
+    ] {
+        let running = serving(asked, granted);
+        let stored = Credential::clone(&running.credential().unwrap());
+        for mut entry in [running, Entry::holding("a.b/c".into(), stored, now)] {
+            see_services(&mut entry, current, now);
+            let due = rests_until(&mut entry, now);
+            assert!(if is_due { due <= now + 5 * SECOND } else { due >= at("16:00:00") }, "{case}: {due}");
+        }
+    }
+}
+
+#[test]
+fn a_change_that_is_undone_counts_only_if_the_signer_saw_it() {
+    let (mut entry, now) = (serving(&["a"], &["a"]), at("01:00:00"));
+    see_services(&mut entry, &[], now);
+    see_services(&mut entry, &["a"], now);
+    assert!(rests_until(&mut entry, now) >= at("16:00:00"));
+
+    let now = at("17:00:00");
+    let key = ask(&mut entry, now);
+    see_services(&mut entry, &[], now);
+    see_services(&mut entry, &["a"], now);
+    answer(&mut entry, &key, &[], now);
+    see_services(&mut entry, &["a"], now);
+    assert!(rests_until(&mut entry, now) <= now + 5 * SECOND);
+}
+
+#[test]
+fn services_that_never_stop_changing_cause_few_requests() {
+    let (mut entry, mut now, mut requests) = (serving(&[], &[]), at("01:00:00"), 0);
+    while now < at("02:00:00") {
+        let host = format!("s{requests}");
+        see_services(&mut entry, &[&host], now);
+        let due = rests_until(&mut entry, now);
+        assert!(due <= now + 600 * SECOND, "the certificate must catch up within ten minutes");
+        now = due;
+        let key = ask(&mut entry, now);
+        answer(&mut entry, &key, &[&host], now);
+        requests += 1;
+    }
+    assert_eq!(requests, 17);
 }

@@ -124,10 +124,11 @@ impl Requests {
         pod: &Pod,
         volume: &str,
         declaration: &Declaration,
+        services_seen: Option<&str>,
         key: &PrivateKey,
     ) -> Result<&'static str, String> {
         let (uid, account, node) = (&pod.uid, &pod.account, &self.node);
-        let order = Order { pod: &pod.key, uid, account, volume, declaration, key, node };
+        let order = Order { pod: &pod.key, uid, account, volume, declaration, services_seen, key, node };
         let create = async {
             let draft = self.draft(&order, self.account_uid(pod)).await?;
             match draft.collection.create(&draft.key, &draft.body).await {

@@ -63,8 +63,16 @@ impl Requests {
             annotations: Default::default(),
         };
         let (pod, key) = (&Key::new(namespace, PROBE), &PrivateKey::generate(KeyKind::P256)?);
-        let order =
-            Order { pod, uid: PROBE, account: PROBE, volume: PROBE, declaration, key, node: &self.node };
+        let order = Order {
+            pod,
+            uid: PROBE,
+            account: PROBE,
+            volume: PROBE,
+            declaration,
+            services_seen: None,
+            key,
+            node: &self.node,
+        };
         let draft = self.draft(&order, async { Ok(PROBE.to_owned()) }).await?;
         match draft.collection.try_out(&draft.key, &draft.body).await {
             Ok(()) => Ok(true),

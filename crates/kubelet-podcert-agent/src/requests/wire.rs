@@ -4,7 +4,7 @@ use api::certificates::{
     DENIED, FAILED, ISSUED, PodCertificateRequestSpec, PodCertificateRequestStatus, SigningRequestStatus,
     Verdict,
 };
-use api::podcert::{Declaration, NODE, VOLUME, VolumeUri};
+use api::podcert::{Declaration, NODE, SERVICES_SEEN, VOLUME, VolumeUri};
 use common::metadata::{controller_reference, is_label_value};
 use common::{Key, shorten};
 use jiff::Timestamp;
@@ -24,6 +24,8 @@ pub(super) struct Order<'a> {
     pub(super) account: &'a str,
     pub(super) volume: &'a str,
     pub(super) declaration: &'a Declaration,
+    /// The digest of the Services that select the pod, if they are known.
+    pub(super) services_seen: Option<&'a str>,
     pub(super) key: &'a PrivateKey,
     pub(super) node: &'a str,
 }
@@ -39,6 +41,14 @@ pub(super) fn node_label(node: &str) -> String {
 }
 
 impl Order<'_> {
+    fn annotations(&self) -> Value {
+        let mut annotations = json!({ VOLUME: self.volume });
+        if let Some(digest) = self.services_seen {
+            annotations[SERVICES_SEEN] = json!(digest);
+        }
+        annotations
+    }
+
     pub(super) fn as_pcr(
         &self,
         version: &str,
@@ -69,7 +79,7 @@ impl Order<'_> {
         )?;
         let metadata = json!({
             "name": request_name(self.key.public()),
-            "annotations": { VOLUME: self.volume },
+            "annotations": self.annotations(),
             "ownerReferences": [controller_reference::<v1::Pod>(self.pod.name(), self.uid)],
         });
         Ok(json!({ "metadata": metadata, "spec": spec }))
@@ -83,7 +93,7 @@ impl Order<'_> {
             "metadata": {
                 "name": request_name(self.key.public()),
                 "labels": { NODE: node_label(self.node) },
-                "annotations": { VOLUME: self.volume },
+                "annotations": self.annotations(),
             },
             "spec": {
                 "signerName": self.declaration.signer.to_string(),
@@ -143,8 +153,16 @@ mod tests {
     fn each_version_gets_the_key_in_its_own_form() {
         let declaration = Declaration::of_volume(&raw(&[("userAnnotations", r#"{"a.b/c": "d"}"#)])).unwrap();
         let (pod, key) = (&Key::new("shop", "web"), &key());
-        let order =
-            Order { pod, uid: "1", account: "web", volume: "id", declaration: &declaration, key, node: "n" };
+        let order = Order {
+            pod,
+            uid: "1",
+            account: "web",
+            volume: "id",
+            declaration: &declaration,
+            services_seen: None,
+            key,
+            node: "n",
+        };
         let fields = ["pkixPublicKey", "proofOfPossession", "stubPKCS10Request", "unverifiedUserAnnotations"];
         for (version, want) in [
             ("v1alpha1", [true, true, false, false]),

@@ -55,6 +55,9 @@ struct State {
     group: Option<u32>,
     refresh_at: Timestamp,
     not_after: Timestamp,
+    /// The digest of the Services that the certificate was requested for.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    services: Option<String>,
     /// The SHA-256 of each file. It shows damage even where a volume holds only half of the pair.
     digests: BTreeMap<String, String>,
 }
@@ -83,6 +86,7 @@ impl Content {
             group,
             refresh_at: credential.refresh_at,
             not_after: credential.not_after,
+            services: credential.services.clone(),
             digests: files.iter().map(|file| (file.path.clone(), digest(&file.content))).collect(),
         };
         files.push(File {
@@ -118,10 +122,10 @@ impl Content {
                 Part::Roots => roots = content.to_vec(),
             }
         }
-        let State { namespace, pod, uid, attributes, group, refresh_at, not_after, .. } = state;
+        let State { namespace, pod, uid, attributes, group, refresh_at, not_after, services, .. } = state;
         Ok(Self {
             layout: Layout { pod: Key::new(&namespace, &pod), uid, attributes, group },
-            credential: Credential { key, chain, refresh_at, not_after }.into(),
+            credential: Credential { key, chain, refresh_at, not_after, services }.into(),
             roots: roots.into(),
         })
     }

@@ -24,6 +24,7 @@ fn content(generation: usize, attributes: &[(&str, &str)]) -> Content {
             chain,
             refresh_at: at("08:00:00"),
             not_after: at("12:00:00"),
+            services: None,
         }
         .into(),
         roots: Arc::default(),

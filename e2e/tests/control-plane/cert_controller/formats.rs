@@ -162,7 +162,7 @@ async fn keytool_reads_both_stores_and_trusts_the_root() -> Result<()> {
 }
 
 #[tokio::test]
-async fn a_missing_password_blocks_no_renewal_and_leaves_no_stale_store() -> Result<()> {
+async fn a_missing_password_blocks_no_renewal_and_costs_no_store() -> Result<()> {
     let scene = Scene::new().await?;
     scene.issue("web", stores()).await?;
     assert!(scene.stores_are("PasswordUnavailable").await?.contains("there is no Secret pw"));
@@ -187,7 +187,7 @@ async fn a_missing_password_blocks_no_renewal_and_leaves_no_stale_store() -> Res
     scene.stores_match("web", "password").await?;
     scene.renew("web", "without a password").await?;
     scene.revision("web", 3).await?;
-    scene.has_files("ca.crt tls.crt tls.key truststore.p12").await
+    scene.stores_match("web", "password").await
 }
 
 #[tokio::test]
@@ -259,7 +259,7 @@ async fn stores_outlast_a_restart_and_follow_the_password_and_a_rotation_for_key
     drop(controller);
     let reads = || proxy.requests(&scene.path("secrets/pw")).len();
     let before = reads();
-    let _controller = launch.start().await?;
+    let controller = launch.start().await?;
     becomes("both have read the password", json!(true), || async { Ok(json!(reads() >= before + 2)) })
         .await?;
     scene.at_rest().await?;
@@ -272,6 +272,15 @@ async fn stores_outlast_a_restart_and_follow_the_password_and_a_rotation_for_key
     scene.stores_match("refused", "second-password").await?;
     assert_eq!(scene.writes("secrets"), 4);
 
+    // The next controller never sees the password.
+    drop(controller);
+    scene.secrets.delete("pw", &Default::default()).await?;
+    let _controller = launch.start().await?;
+    assert!(scene.stores_are("PasswordUnavailable").await?.contains("renewed with the last password"));
+    scene.renew("web", "without a password").await?;
+    scene.revision("web", 2).await?;
+    scene.stores_match("web", "second-password").await?;
+
     let request = json!({ "metadata": { "annotations": { key("rotate-requested"): "now" } } });
     patch(&Api::<Secret>::namespaced(plane.client()?, Controller::NAMESPACE), "kubetrust-ca", request)
         .await?;
@@ -281,6 +290,6 @@ async fn stores_outlast_a_restart_and_follow_the_password_and_a_rotation_for_key
         scene.stores_match(name, "second-password").await?;
     }
     let list = scene.keytool("refused", TRUSTSTORE, "second-password", &["-list"]).await?;
-    assert_eq!((list.matches("trustedCertEntry").count(), scene.writes("secrets")), (2, 6), "{list}");
+    assert_eq!((list.matches("trustedCertEntry").count(), scene.writes("secrets")), (2, 7), "{list}");
     Ok(())
 }

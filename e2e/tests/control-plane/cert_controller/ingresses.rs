@@ -1,8 +1,8 @@
 //! Certificates for Ingresses and Gateways, and the examples of the optional features.
 
 use anyhow::{Result, ensure};
-use e2e::{Controller, Fault, Proxy, Rule, binaries, eventually, manifests, objects};
-use k8s_openapi::api::core::v1::ConfigMap;
+use e2e::{ControlPlane, Controller, Fault, Proxy, Rule, binaries, eventually, manifests, objects};
+use k8s_openapi::api::core::v1::{ConfigMap, Secret};
 use k8s_openapi::api::events::v1::Event;
 use kube::api::ListParams;
 use kube::{Api, ResourceExt};
@@ -81,6 +81,12 @@ async fn ingresses_and_gateways_get_the_certificates_that_they_name() -> Result<
     manifests::apply_object(&scene.client, &manifests::parse(e2e::keyvault::CRDS)?[1]).await?;
     let controller = launch.start().await?;
     controller.explain(owners_share_a_secret(&scene).await)?;
+    controller.explain(tokio::try_join!(
+        a_refused_host_costs_the_others_nothing(plane, &proxy),
+        a_secret_stays_when_the_annotation_goes(plane, &proxy),
+        a_secret_stays_when_its_annotated_ingress_is_deleted(plane, &proxy, false),
+        a_secret_stays_when_its_annotated_ingress_is_deleted(plane, &proxy, true),
+    ))?;
     drop(controller);
 
     // While Gateways cannot be listed, their hosts stay, and other Ingresses are served.
@@ -90,7 +96,7 @@ async fn ingresses_and_gateways_get_the_certificates_that_they_name() -> Result<
     holds(&scene, &["blog blog.test blog*", "web a.test,g.test shop*,gate"]).await?;
     outage.remove();
     ingress(&scene, "shop", Value::Null, &[("web", "a.test")]).await?;
-    holds(&scene, &["blog blog.test blog*", "web g.test gate*"]).await?;
+    holds(&scene, &["blog blog.test blog*", "web g.test gate*,shop"]).await?;
 
     // What a deleted owner leaves is the garbage collector's to delete, or to keep.
     let written = scene.proxy.writes(&scene.path("certificates/blog")).len();
@@ -161,6 +167,71 @@ async fn owners_share_a_secret(scene: &Scene<'_>) -> Result<()> {
     told(scene, "gate", "InvalidTLS", "default/far is in another namespace").await?;
     assert_eq!(scene.certificates.get("web").await?.data["spec"]["duration"], Value::Null);
     Ok(())
+}
+
+async fn a_refused_host_costs_the_others_nothing(plane: &ControlPlane, proxy: &Proxy) -> Result<()> {
+    let policy = json!({ "allowedDNSNames": [r"\.test$"], "maxDuration": "48h" });
+    let scene = &Scene::on(plane, proxy, json!({ "issuerLabel": "kubeca.svc", "policy": policy })).await?;
+    let terms = json!({ key("duration"): "2160h" });
+    ingress(scene, "good", terms.clone(), &[("web", "a.test")]).await?;
+    scene.revision("web", 1).await?;
+    told(scene, "good", "LifetimeShortened", "maxDuration is 48h").await?;
+
+    ingress(scene, "bad", terms, &[("web", "bank.example"), ("web", "b.test")]).await?;
+    told(scene, "bad", "NamesOmitted", "bank.example").await?;
+    scene.renew("web", "now").await?;
+    scene.revision("web", 3).await?;
+    assert_eq!(e2e::tls::names(&scene.identity("web").await?.leaf()?), ["a.test", "b.test"]);
+    Ok(())
+}
+
+/// Waits until the Certificate has gone, and checks that its Secret is `before`, with no owner to be collected with.
+async fn is_kept(scene: &Scene<'_>, before: &Secret) -> Result<()> {
+    holds(scene, &[]).await?;
+    let after = scene.secrets.get("web").await?;
+    assert!(after.uid() == before.uid() && after.data == before.data && after.owner_references().is_empty());
+    Ok(())
+}
+
+async fn a_secret_stays_when_the_annotation_goes(plane: &ControlPlane, proxy: &Proxy) -> Result<()> {
+    let scene = &Scene::on(plane, proxy, json!({ "issuerLabel": "kubeca.svc" })).await?;
+    ingress(scene, "shop", json!({}), &[("web", "a.test")]).await?;
+    let serial = scene.revision("web", 1).await?["serialNumber"].take();
+    let secret = scene.secrets.get("web").await?;
+
+    ingress(scene, "shop", Value::Null, &[("web", "a.test")]).await?;
+    is_kept(scene, &secret).await?;
+    told(scene, "shop", "SecretNotRenewed", "no longer renewed").await?;
+
+    ingress(scene, "shop", json!({}), &[("web", "a.test")]).await?;
+    assert_eq!(scene.revision("web", 1).await?["serialNumber"], serial);
+    ingress(scene, "shop", Value::Null, &[]).await?;
+    becomes("whether the unused Secret exists", json!(false), || async {
+        Ok(json!(scene.secrets.get_opt("web").await?.is_some()))
+    })
+    .await
+}
+
+async fn a_secret_stays_when_its_annotated_ingress_is_deleted(
+    plane: &ControlPlane,
+    proxy: &Proxy,
+    is_across_namespaces: bool,
+) -> Result<()> {
+    let issuer = || json!({ "issuerLabel": "kubeca.svc" });
+    let (scene, other) =
+        &tokio::try_join!(Scene::on(plane, proxy, issuer()), Scene::on(plane, proxy, issuer()))?;
+    let (home, owners) = if is_across_namespaces { (other, "") } else { (scene, "shop*,gate") };
+    let listener = json!({ "tls": { "certificateRefs": [{ "name": "web", "namespace": scene.name }] } });
+    ingress(scene, "shop", json!({}), &[("web", "a.test")]).await?;
+    scene.revision("web", 1).await?;
+    front(home, "Gateway", "gate", Value::Null, json!({ "listeners": [listener] })).await?;
+    holds(scene, &[&format!("web a.test {owners}")]).await?;
+    let secret = scene.secrets.get("web").await?;
+
+    plane.kubectl(&["-n", &scene.name, "delete", "ingress", "shop", "--cascade=foreground"]).await?;
+
+    is_kept(scene, &secret).await?;
+    told(home, "gate", "SecretNotRenewed", "no longer renewed").await
 }
 
 async fn the_examples_work(scene: &Scene<'_>) -> Result<()> {

@@ -6,6 +6,7 @@ use jiff::SignedDuration;
 use kube::ResourceExt;
 use serde_json::json;
 
+use super::ingresses::told;
 use super::scene::{becomes, patch, time};
 use super::{Scene, key, shared};
 
@@ -214,6 +215,27 @@ async fn service_names_follow_the_service() -> Result<()> {
     scene.revision("web", 2).await?;
     assert_eq!(scene.identity("web").await?.leaf()?.subject_alt_names().unwrap().len(), 2);
     Ok(())
+}
+
+#[tokio::test]
+async fn a_deleted_service_is_reported_and_the_other_names_are_renewed() -> Result<()> {
+    let scene = Scene::new().await?;
+    scene.create("web", json!({ "kubernetesNames": { "services": ["db"] }, "duration": "48h" })).await?;
+    scene.refusal("web", "PolicyViolation").await?;
+    scene.apply("Service", "db", json!({ "spec": { "clusterIP": "None" } })).await?;
+    scene.revision("web", 1).await?;
+    told(&scene, "web", "LifetimeShortened", "profile peer allows at most 24h").await?;
+
+    scene.plane.kubectl(&["-n", &scene.name, "delete", "service", "db"]).await?;
+    told(&scene, "web", "NamesOmitted", "there is no Service").await?;
+    scene.renew("web", "now").await?;
+    scene.revision("web", 2).await?;
+
+    assert_eq!(e2e::tls::names(&scene.identity("web").await?.leaf()?), ["web.test"]);
+    let certificate = scene.certificates.get("web").await?;
+    let reason = |condition| e2e::objects::condition(&certificate, condition)["reason"].clone();
+    assert_eq!([reason("NamesOmitted"), reason("LifetimeShortened")], ["ServiceNotFound", "ProfileExpiry"]);
+    told(&scene, "web", "LifetimeShortened", "the requested 48h").await
 }
 
 #[tokio::test]

@@ -102,6 +102,10 @@ async fn the_issuer_limits_addresses_and_lifetimes_even_when_signing_is_retried(
         let leaf = web.send("csr", csr(&signer, &[], &["10.1.0.7"])?).await?.leaf().await?;
         assert_eq!((lifetime(&leaf), outage.hits()), (2 * 3600, failures));
     }
+    let mut long = csr(&signer, &[], &["10.1.0.7"])?;
+    long["spec"]["expirationSeconds"] = json!(86_400);
+    let long = web.send("csr", long).await?;
+    assert!(scene.events(&long.name, "LifetimeShortened").await?[0].contains("maxDuration is 2h"));
     Ok(())
 }
 

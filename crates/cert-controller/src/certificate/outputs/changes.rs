@@ -27,11 +27,13 @@ pub(in crate::certificate) struct Changes {
     removed: Vec<File>,
     /// The entries of the record that stay.
     kept: Vec<String>,
+    /// The entry of a key store that is current, but still lacks the wrapped key.
+    unwrapped: Option<String>,
 }
 
 impl Changes {
-    /// What makes `stored` hold what `spec` asks for, or `None` if it does. `store_key` is absent while the
-    /// password is.
+    /// What makes `stored` hold what `spec` asks for, or `None` if it does. `store_key` is absent if no
+    /// password is known.
     pub(in crate::certificate) fn all(
         spec: &CertificateSpec,
         stored: Option<&Stored>,
@@ -45,7 +47,7 @@ impl Changes {
         }
         for file in File::ALL {
             if file.is_asked_by(spec) {
-                changes.keep_up(file, stored);
+                changes.keep_up(file, stored, true);
             } else if record(stored).entry(file.name()).is_some() {
                 changes.removed.push(file);
             }
@@ -68,7 +70,7 @@ impl Changes {
             let entry = record.entry(file.name());
             let can_follow = file == File::Truststore || (file.is_store() && stored.leaf().is_some());
             if can_follow && (file.is_asked_by(spec) || entry.is_some()) {
-                changes.keep_up(file, Some(stored));
+                changes.keep_up(file, Some(stored), file.is_asked_by(spec));
             } else {
                 changes.kept.extend(entry.map(str::to_owned));
             }
@@ -77,22 +79,30 @@ impl Changes {
     }
 
     fn none(sources: Sources, store_key: Option<&Arc<StoreKey>>) -> Self {
-        let (written, removed, kept) = Default::default();
-        Self { sources, store_key: store_key.cloned(), recodes_key: false, written, removed, kept }
+        let (written, removed, kept, unwrapped) = Default::default();
+        Self { sources, store_key: store_key.cloned(), recodes_key: false, written, removed, kept, unwrapped }
     }
 
-    fn keep_up(&mut self, file: File, stored: Option<&Stored>) {
+    fn keep_up(&mut self, file: File, stored: Option<&Stored>, is_asked_for: bool) {
         let content = stored.and_then(|stored| stored.optional_files.as_ref()?.0[file as usize]);
         let entry = record(stored).entry(file.name());
         let is_current = |entry: &&str| content.is_some_and(|it| entry.starts_with(&self.entry(file, &it)));
         if let Some(entry) = entry.filter(is_current) {
-            self.kept.push(entry.to_owned());
+            if file == File::Keystore
+                && self.store_key.is_some()
+                && record(stored).wrapped_key(file.name()).is_none()
+            {
+                self.unwrapped = content.map(|content| self.entry(file, &content));
+            } else {
+                self.kept.push(entry.to_owned());
+            }
         } else if !file.is_store() || self.store_key.is_some() {
             self.written.push(file);
-        } else if entry.is_some()
-            // Someone else's store is taken to match the Secret, until that changes.
-            || (content.is_some() && stored.is_some_and(|it| it.sources().of(file) != self.sources.of(file)))
-        {
+        } else if is_asked_for {
+            // A store that cannot be rewritten stays. Its certificate works until it expires, whereas a workload
+            // without the file does not start.
+            self.kept.extend(entry.map(str::to_owned));
+        } else {
             self.removed.push(file);
         }
     }
@@ -106,6 +116,7 @@ impl Changes {
         let is_idle = !self.recodes_key
             && self.written.is_empty()
             && self.removed.is_empty()
+            && self.unwrapped.is_none()
             && self.kept.join(",") == record(stored).0;
         (!is_idle).then_some(self)
     }
@@ -121,6 +132,9 @@ impl Changes {
             edit.set_file(KEY_FILE, key()?.encode_pem(encoding)?);
         }
         let mut entries = self.kept.clone();
+        if let Some((entry, store_key)) = self.unwrapped.as_ref().zip(self.store_key.as_ref()) {
+            entries.push(record::with_wrapped_key(entry, store_key, key()?)?);
+        }
         for &file in &self.written {
             let content = match (file, &self.store_key) {
                 (File::Combined, _) => [key()?.encode_pem(encoding)?.as_bytes(), material.chain].concat(),
@@ -133,7 +147,11 @@ impl Changes {
                 }
                 (File::Keystore | File::Truststore, None) => continue,
             };
-            entries.push(self.entry(file, &sha256(&content)));
+            let entry = self.entry(file, &sha256(&content));
+            entries.push(match (file, &self.store_key) {
+                (File::Keystore, Some(store_key)) => record::with_wrapped_key(&entry, store_key, key()?)?,
+                _ => entry,
+            });
             edit.set_file(file.name(), content);
         }
         self.removed.iter().for_each(|file| edit.remove_file(file.name()));

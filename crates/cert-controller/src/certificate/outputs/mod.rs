@@ -7,9 +7,10 @@ mod record;
 
 use api::kubeca::{CertificateSpec, KeyEncoding, OutputFormatType, SecretKeyRef, keys};
 use common::Object;
+use common::metadata::annotation;
 use common::secret::file;
 use k8s_openapi::api::core::v1::Secret;
-use pki::{Encoding, KeyKind, sha256};
+use pki::{Encoding, KeyKind, PrivateKey, StoreKey, sha256};
 
 pub(super) use self::changes::{Changes, Material};
 pub(super) use self::record::Digest;
@@ -80,6 +81,17 @@ pub(super) fn password_reference(spec: &CertificateSpec) -> Option<&SecretKeyRef
 /// The salt that a Secret's stores were written with.
 pub(super) fn salt(stored: &Stored) -> Option<[u8; 16]> {
     File::ALL.into_iter().find_map(|file| record(Some(stored)).salt(file.name()))
+}
+
+/// Whether [`recover_store_key`] has anything to work on.
+pub(super) fn has_wrapped_store_key(stored: &Stored) -> bool {
+    record(Some(stored)).wrapped_key(File::Keystore.name()).is_some()
+}
+
+/// The key that a Secret's stores were written with, if its record has that encrypted for its present `tls.key`.
+pub(super) fn recover_store_key(secret: &Object<Secret>) -> Option<StoreKey> {
+    let wrapped = Record(annotation(&secret.metadata, keys::OUTPUTS)?).wrapped_key(File::Keystore.name())?;
+    StoreKey::unwrap_with(&wrapped, &PrivateKey::any_from_pem(&file(secret, KEY_FILE)?).ok()?)
 }
 
 /// The encoding of a key that is written now.

@@ -10,6 +10,7 @@ use std::time::{Duration, Instant};
 
 use api::kubeca::Certificate;
 use common::secret;
+use common::throttle::Throttle;
 use common::workqueue::Next;
 use common::{ApiError, Object};
 use jiff::Timestamp;
@@ -26,7 +27,6 @@ use super::repair::Repair;
 use super::request::Request;
 use super::secret::{KEY_FILE, Stored};
 use super::status::{self, Outcome};
-use super::throttle::Throttle;
 use super::{Declared, trust};
 use crate::cluster::Context;
 use crate::rotation::Turn;

@@ -1,9 +1,11 @@
 //! Tells what a pass did: in the status, in events and in metrics.
 
 use api::kubeca::Certificate;
+use common::Key;
 use common::events::Subject;
 use common::workqueue::Next;
 use jiff::Timestamp;
+use k8s_openapi::api::core::v1::Pod;
 
 use super::Pass;
 use crate::certificate::Declared;
@@ -38,6 +40,10 @@ impl Pass<'_> {
         }
         if let Some(why) = status::new_password_trouble(&declared.status, &status) {
             self.warn(status::PASSWORD_UNAVAILABLE, why);
+        }
+        for (reason, message) in status::new_shortfalls(&declared.status, &status) {
+            self.warn_pod(reason, &message);
+            self.warn(reason, message);
         }
         let next = match &outcome {
             Outcome::Ready(request, _) => status::next_for_ready(request, &status),
@@ -99,7 +105,7 @@ impl Pass<'_> {
         let profile = self
             .seen
             .declared
-            .profile(issuer)
+            .profile(issuer, self.seen.own_secret())
             .filter(|name| ca.is_some_and(|ca| ca.profiles.contains_key(*name)));
         let issuer = issuer.map_or("", |_| &self.seen.declared.spec.issuer_ref.name);
         self.context.metrics.count(issuer, profile.unwrap_or_default(), trigger, result);
@@ -107,6 +113,16 @@ impl Pass<'_> {
 
     fn warn(&self, reason: &'static str, message: String) {
         self.context.events.warning(self.subject(), reason, message);
+    }
+
+    /// The user of an injected Pod wrote the Pod and not its Certificate, and so looks at the Pod's events.
+    fn warn_pod(&self, reason: &'static str, message: &str) {
+        let controller = self.seen.declared.controller.as_ref();
+        if let Some(pod) = controller.filter(|owner| owner.api_version == "v1" && owner.kind == "Pod") {
+            let subject = Subject::new::<Pod>(&Key::new(self.seen.key.namespace(), &pod.name), &pod.uid);
+            let message = format!("Certificate {}: {message}", self.seen.key.name());
+            self.context.events.warning(subject, reason, message);
+        }
     }
 
     fn subject(&self) -> Subject {

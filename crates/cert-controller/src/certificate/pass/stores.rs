@@ -22,7 +22,10 @@ impl Pass<'_> {
         let password = self.memory.password.insert(Password::at(reference, earlier));
         let salt = self.seen.stored.as_deref().and_then(outputs::salt);
         let unlocked = password.unlock(&self.context.client, &self.keys.stores, self.seen.key, salt).await?;
-        let Poll::Ready(unlocked) = unlocked else { return Ok(false) };
+        let Poll::Ready(mut unlocked) = unlocked else { return Ok(false) };
+        if unlocked.key.is_none() && self.seen.own_secret().is_some_and(outputs::has_wrapped_store_key) {
+            unlocked.key = password.recover(&self.context.client, &self.seen.secret()).await?;
+        }
         (self.poll, self.seen.password) = (Some(password.interval()), Some(unlocked));
         Ok(true)
     }

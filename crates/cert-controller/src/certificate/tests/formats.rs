@@ -52,27 +52,54 @@ fn each_change_rewrites_only_the_files_that_follow_from_it() {
 }
 
 #[test]
-fn without_the_password_a_store_stays_exactly_as_long_as_it_matches() {
-    let world = everything().with(&json!({ "password": null }));
-    let (foreign, renewed) =
-        (world.with(&annotated(keys::OUTPUTS, json!(null))), renew_request(json!("now")));
-    for (case, world, want) in [
-        ("at rest", world.clone(), ""),
-        ("damaged", world.with(&data(json!({ "truststore.p12": "" }))), "-truststore.p12"),
-        ("renewed", world.with(&renewed), "key.der -keystore.p12 tls-combined.pem tls.crt tls.key"),
-        ("adopted", foreign.clone(), ""),
-        (
-            "adopted, renewed",
-            foreign.with(&renewed),
-            "key.der -keystore.p12 tls-combined.pem tls.crt tls.key",
-        ),
-    ] {
-        assert_eq!(changed_files(&world), want, "{case}");
-    }
-    assert_eq!(
-        changed_files(&world.with(&renewed).reconciled(at("13:00:00")).with(&json!({ "password": "one" }))),
-        "keystore.p12"
+fn without_the_password_the_stores_are_renewed_with_its_last_key() {
+    let (world, all) = (
+        everything().with(&json!({ "password": null })),
+        "key.der keystore.p12 tls-combined.pem tls.crt tls.key",
     );
+    for (patch, want) in [
+        (json!({}), ""),
+        (data(json!({ "truststore.p12": "" })), "truststore.p12"),
+        (renew_request(json!("now")), all),
+        (spec(json!({ "privateKey": { "encoding": "PKCS8" } })), "key.der tls-combined.pem tls.key"),
+        (spec(json!({ "privateKey": { "algorithm": "Ed25519" } })), all),
+    ] {
+        let world = world.with(&patch);
+        assert_eq!(changed_files(&world), want, "{patch}");
+        // The key is found again for the next renewal, and it is still that of the password.
+        let world = world.reconciled(at("12:30:00"));
+        assert_eq!(changed_files(&world.with(&renew_request(json!("again")))), all, "{patch}");
+        assert_eq!(changed_files(&world.with(&json!({ "password": "one" }))), "", "{patch}");
+    }
+}
+
+/// `world` as release 0.3.0 would have left it, with no wrapped key in the key store's entry.
+fn without_wrapped_key(world: &World) -> World {
+    let record = world.0["secret"]["metadata"]["annotations"][keys::OUTPUTS].as_str().unwrap();
+    let entries = record.split(',').map(|entry| entry.split(':').take(3).collect::<Vec<_>>().join(":"));
+    world.with(&annotated(keys::OUTPUTS, json!(entries.collect::<Vec<_>>().join(","))))
+}
+
+#[test]
+fn an_older_key_store_gains_its_wrapped_key_without_being_rewritten() {
+    let world = without_wrapped_key(&everything());
+    assert_eq!((world.verdict(at("13:00:00")).as_str(), changed_files(&world).as_str()), ("mend", ""));
+    let world = world.reconciled(at("12:30:00")).with(&json!({ "password": null }));
+    assert!(changed_files(&world.with(&renew_request(json!("now")))).contains(" keystore.p12"));
+}
+
+#[test]
+fn a_store_that_cannot_be_rewritten_stays_until_the_password_returns() {
+    let (world, renewed) = (everything().with(&json!({ "password": null })), renew_request(json!("now")));
+    for (case, world) in [
+        ("older", without_wrapped_key(&world).with(&renewed)),
+        ("adopted", world.with(&annotated(keys::OUTPUTS, json!(null))).with(&renewed)),
+        ("the private key is lost", world.with(&data(json!({ "tls.key": "" })))),
+    ] {
+        assert_eq!(changed_files(&world), "key.der tls-combined.pem tls.crt tls.key", "{case}");
+        let world = world.reconciled(at("12:30:00")).with(&json!({ "password": "one" }));
+        assert!(changed_files(&world).starts_with("keystore.p12"), "{case}");
+    }
 }
 
 #[test]
@@ -96,7 +123,7 @@ fn the_stores_of_a_refused_certificate_follow_the_roots_and_nothing_else_moves()
     let roots = crate::ca::embedded::for_tests(at("01:00:00"))["kubeca.svc"].roots.clone();
     for (patch, want) in [
         (json!({}), "truststore.p12"),
-        (json!({ "password": null }), "-truststore.p12"),
+        (json!({ "password": null }), "truststore.p12"),
         (spec(json!({ "keystores": null })), "-truststore.p12"),
     ] {
         let world = world.with(&patch);

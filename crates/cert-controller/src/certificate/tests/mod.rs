@@ -2,6 +2,7 @@
 
 mod formats;
 mod released;
+mod shortfalls;
 mod world;
 
 use std::collections::BTreeMap;
@@ -150,7 +151,10 @@ fn a_wrong_request_names_its_field() {
         (json!({ "issuer": { "defaultProfile": null } }), "spec.profile: required"),
         (spec(json!({ "profile": "client" })), "profile client allows no DNS names"),
         (spec(json!({ "dnsNames": ["ops@shop"] })), "allows no email addresses"),
-        (spec(json!({ "kubernetesNames": { "services": ["gone"] } })), "PolicyViolation: ServiceNotFound: "),
+        (
+            spec(json!({ "dnsNames": null, "kubernetesNames": { "services": ["gone"] } })),
+            "PolicyViolation: ServiceNotFound: ",
+        ),
         (
             spec(json!({ "secretTemplate": { "labels": { "a b": "c" } } })),
             "spec.secretTemplate.labels: the key",

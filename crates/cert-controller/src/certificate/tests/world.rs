@@ -5,11 +5,13 @@ use jiff::Timestamp;
 use pki::{PrivateKey, StoreKey};
 
 use super::*;
+use crate::certificate::password::Unlocked;
 use crate::certificate::plan::{Observed, plan};
 use crate::cluster::Service;
 use crate::testing::{AUTHORITY, issuer, merged, object};
 
-/// The keys `certificate`, `secret`, `issuer` (a spec), `rival` and `password`.
+/// The keys `certificate`, `secret`, `issuer` (a spec), `rival` and `password`. The Service `db` exists unless
+/// `services` is set.
 #[derive(Clone)]
 pub(super) struct World(pub(super) Value, Key);
 
@@ -40,8 +42,16 @@ impl World {
         let declared = Arc::new(Declared::summarise(object(self.0["certificate"].clone())));
         let unlock = |text| Arc::new(StoreKey::derive(text, Some([7; 16])).unwrap());
         Observed {
-            password: outputs::password_reference(&declared.spec)
-                .map(|_| self.0["password"].as_str().map(unlock).ok_or_else(|| "no password".to_owned())),
+            password: outputs::password_reference(&declared.spec).map(|_| {
+                match self.0["password"].as_str() {
+                    Some(text) => Unlocked { key: Some(unlock(text)), problem: None },
+                    None => {
+                        let key =
+                            part("secret").and_then(|secret| outputs::recover_store_key(&object(secret)));
+                        Unlocked { key: key.map(Arc::new), problem: Some("no password".to_owned()) }
+                    }
+                }
+            }),
             key: &self.1,
             declared,
             stored: part("secret")
@@ -49,7 +59,9 @@ impl World {
             rival: self.0["rival"].as_str().map(|name| Key::new("shop", name)),
             issuer: part("issuer").map(|spec| Arc::new(issuer(spec))),
             namespace: Arc::default(),
-            services: BTreeMap::from([(Key::new("shop", "db"), service)]),
+            services: BTreeMap::from_iter(
+                part("services").is_none().then(|| (Key::new("shop", "db"), service)),
+            ),
             directory: &crate::testing::FixedDirectory,
             authority: Arc::new(AUTHORITY.clone()),
             account: None,

@@ -1,20 +1,22 @@
 //! Carries out the plan for one Pod.
 
-use std::sync::Arc;
+use std::collections::HashMap;
+use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use api::kubeca::{Certificate, CertificateSpec};
 use common::events::Subject;
 use common::metadata::controller_reference;
+use common::throttle::ServiceChangeThrottle;
 use common::workqueue::Next;
-use common::{ApiError, Collection, Key, Object};
+use common::{ApiError, Collection, Key, Object, lock};
 use k8s_openapi::api::core::v1;
 use kube::Resource;
 use serde_json::json;
 
 use super::plan::{Observed, Plan, plan};
 use crate::certificate::Declared;
-use crate::cluster::Context;
+use crate::cluster::{Context, Service};
 use crate::warnings::Warnings;
 
 const EARLIER_POD_RETRY: Duration = Duration::from_secs(15);
@@ -23,16 +25,27 @@ pub(super) struct Reconciler {
     context: Arc<Context>,
     /// Each with its Pod's UID.
     warnings: Warnings<(String, String)>,
+    /// By the Pod's name.
+    services: Mutex<HashMap<Key, AppliedServices>>,
+}
+
+/// The Services that a Pod's Certificate was last in step with, and how often they have changed it.
+#[derive(Default)]
+struct AppliedServices {
+    pod_uid: String,
+    services: Vec<(Key, Arc<Service>)>,
+    throttle: ServiceChangeThrottle,
 }
 
 impl Reconciler {
     pub(super) fn new(context: Arc<Context>) -> Arc<Self> {
-        Arc::new(Self { context, warnings: Warnings::new() })
+        Arc::new(Self { context, warnings: Warnings::new(), services: Mutex::default() })
     }
 
     pub(super) async fn reconcile(self: Arc<Self>, key: Key) -> Result<Next, ApiError> {
         let Some(mut seen) = observe(&self.context, &key) else {
             self.warnings.news(&key, Vec::new());
+            lock(&self.services).remove(&key);
             return Ok(Next::OnChange);
         };
         let mut outcome = self.apply(&seen).await;
@@ -52,10 +65,22 @@ impl Reconciler {
     }
 
     async fn apply(&self, seen: &Observed<'_>) -> Result<Next, ApiError> {
+        let now = seen.now;
         match plan(seen) {
             Plan::Keep => {}
             Plan::Create(key, spec) => self.create(seen, &key, &spec).await?,
-            Plan::Update(key, spec, version) => self.update(seen, &key, &spec, &version).await?,
+            Plan::Update(key, spec, version) => {
+                // Each update is a new certificate, so Services that keep changing are followed ever more slowly.
+                let follows_services = self.with_services(seen, |applied| applied.services != seen.services);
+                let pause = self.with_services(seen, |applied| applied.throttle.closed_until(now));
+                if let Some(end) = pause.filter(|_| follows_services && !seen.pod.is_finished) {
+                    return Ok(Next::At(end));
+                }
+                self.update(seen, &key, &spec, &version).await?;
+                if follows_services {
+                    self.with_services(seen, |applied| applied.throttle.record(now));
+                }
+            }
             Plan::Refuse(why) => {
                 self.warn(seen, why);
                 return Ok(Next::OnChange);
@@ -65,8 +90,18 @@ impl Reconciler {
                 return Ok(Next::After(EARLIER_POD_RETRY));
             }
         }
+        self.with_services(seen, |applied| applied.services.clone_from(&seen.services));
         self.warnings.news(seen.key, Vec::new());
         Ok(Next::OnChange)
+    }
+
+    fn with_services<T>(&self, seen: &Observed<'_>, action: impl FnOnce(&mut AppliedServices) -> T) -> T {
+        let mut all = lock(&self.services);
+        let applied = all.entry(seen.key.clone()).or_default();
+        if applied.pod_uid != seen.pod.uid {
+            *applied = AppliedServices { pod_uid: seen.pod.uid.clone(), ..AppliedServices::default() };
+        }
+        action(applied)
     }
 
     async fn create(&self, seen: &Observed<'_>, key: &Key, spec: &CertificateSpec) -> Result<(), ApiError> {

@@ -4,6 +4,7 @@ use jiff::{SignedDuration, Timestamp};
 use pki::{Copied, Names, Role, SigningRequest, Subject, Template};
 
 use crate::ca::{Ca, MAX_NAMES, Profile};
+use crate::lifetime::{Limits, Shortened};
 
 /// The subject and names that the profile lets through. The rest is dropped without a word.
 pub(super) fn kept<'a>(request: &'a SigningRequest, profile: &Profile) -> (Option<&'a Subject>, Names) {
@@ -57,4 +58,17 @@ pub(super) fn draft(
     let template =
         Template { common_name: None, names, usages, role: Role::Leaf, not_before, not_after, links };
     Ok((template, Copied { subject: subject.cloned(), extensions }))
+}
+
+/// Why a [`draft`] made at `now` lasts less long than was asked for, if it does.
+pub(super) fn shortened(
+    template: &Template,
+    seconds: Option<i64>,
+    limit: Option<SignedDuration>,
+    (ca, profile): (&Ca, &Profile),
+    now: Timestamp,
+) -> Option<Shortened> {
+    let start = if seconds.is_some() { now } else { template.not_before };
+    let limits = Limits { profile, max_duration: limit, ca_expiry: ca.chain.not_after() };
+    limits.explain(seconds.map(SignedDuration::from_secs), start, template.not_after)
 }

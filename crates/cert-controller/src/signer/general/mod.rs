@@ -10,6 +10,7 @@ mod tests;
 use std::sync::Arc;
 
 use api::certificates::{APPROVED, DENIED, FAILED, Verdict};
+use api::kubeca::LIFETIME_SHORTENED;
 use api::podcert::Signer;
 use common::events::Subject;
 use common::workqueue::Next;
@@ -135,8 +136,8 @@ impl Reconciler {
         if ca.chain.not_after() <= clock.now() {
             return Err(Delay::Waiting(format!("CA {} has expired; renew it", ca.label)));
         }
-        let seconds = request.spec["expirationSeconds"].as_i64();
-        let (template, copied) = match content::draft(&content, seconds, limit, (ca, profile), clock.now()) {
+        let (seconds, now) = (request.spec["expirationSeconds"].as_i64(), clock.now());
+        let (template, copied) = match content::draft(&content, seconds, limit, (ca, profile), now) {
             Ok(draft) => draft,
             Err(why) => return self.refuse(&request, FAILED, why).await,
         };
@@ -147,6 +148,9 @@ impl Reconciler {
             outcome => outcome?,
         };
         self.requests.issue(&request, leaf.to_pem() + ca.chain.pem()).await?;
+        if let Some(shortened) = content::shortened(&template, seconds, limit, (ca, profile), now) {
+            events.warning(subject(&request), LIFETIME_SHORTENED, shortened.message);
+        }
         if let Some(why) = doubt {
             events.warning(
                 subject(&request),

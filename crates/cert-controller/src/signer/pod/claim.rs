@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 
 use api::certificates::PodCertificateRequestSpec;
-use api::podcert::{NODE_NAME_EXTRA, Signer, VOLUME, VolumeUri};
+use api::podcert::{NODE_NAME_EXTRA, SERVICES_SEEN, Signer, VOLUME, VolumeUri};
 use common::metadata::annotation;
 use common::{Any, Key, Object};
 use jiff::Timestamp;
@@ -25,6 +25,8 @@ pub(super) struct Claim {
     /// `None` if it is of a kind that we cannot read.
     pub(super) key: Option<PublicKey>,
     pub(super) max_seconds: Option<i64>,
+    /// The digest of the pod's Services as the agent saw them, if it says.
+    pub(super) services_seen: Option<String>,
     /// When it was made, if only the admission policy vouches for its node.
     pub(super) admitted_at: Option<Timestamp>,
 }
@@ -67,6 +69,7 @@ impl Claim {
             },
             key,
             max_seconds: spec.max_expiration_seconds,
+            services_seen: annotation(metadata, SERVICES_SEEN).map(str::to_owned),
             admitted_at: Some(metadata.creation_timestamp.as_ref().map_or(Timestamp::MIN, |time| time.0)),
         })
     }
@@ -99,6 +102,7 @@ impl Claim {
             place: Place::Volume(volume.volume),
             key: Some(content.key),
             max_seconds: request.spec["expirationSeconds"].as_i64(),
+            services_seen: annotation(&request.metadata, SERVICES_SEEN).map(str::to_owned),
             admitted_at: None,
         })
     }

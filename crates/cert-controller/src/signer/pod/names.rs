@@ -35,12 +35,13 @@ impl Rules<'_> {
     }
 }
 
+/// The names, and why each Service that the pod lists and does not get is left out.
 pub(super) fn build(
     seen: &Observed<'_>,
     pod: &Workload,
     annotations: &BTreeMap<String, String>,
     rules: &Rules<'_>,
-) -> Result<Names, Objection> {
+) -> Result<(Names, Vec<String>), Objection> {
     if let Some(key) =
         annotations.keys().find(|key| ![SERVICES, DNS_NAMES, COMMON_NAME].contains(&key.as_str()))
     {
@@ -54,10 +55,19 @@ pub(super) fn build(
     for entry in entries(annotations.get(DNS_NAMES)) {
         required.push(requested_name(entry, pod, rules)?);
     }
-    let mut derived = Vec::new();
+    let (mut derived, mut omitted) = (Vec::new(), Vec::new());
     if let listed @ Some(_) = annotations.get(SERVICES) {
         for entry in entries(listed) {
-            required.extend(requested_service(entry, seen, pod)?);
+            match requested_service(entry, seen, pod) {
+                Ok(names) => required.extend(names),
+                // A pod starts only with all that it lists. After that, a lost Service must not cost it the rest.
+                Err(Objection::Delayed(why) | Objection::Denied(Reason::NameNotAllowed, why))
+                    if pod.is_running =>
+                {
+                    omitted.push(why);
+                }
+                Err(objection) => return Err(objection),
+            }
         }
     } else if rules.profile.usages.authenticates_servers() {
         let selecting = seen.surroundings.services.iter().filter(|(_, service)| service.selects(&pod.labels));
@@ -74,11 +84,15 @@ pub(super) fn build(
     let names: Names =
         required.into_iter().chain(derived.into_iter().filter(|it| rules.check(it).is_ok())).collect();
     if names.as_slice().is_empty() {
+        // A kubelet never asks again after a denial, and the Service may come back.
+        if let Some(why) = omitted.pop() {
+            return Err(Objection::Delayed(why));
+        }
         return Err(deny(
             "the pod has no name; give the issuer a spiffe.trustDomain, or the pod a Service".into(),
         ));
     }
-    Ok(names)
+    Ok((names, omitted))
 }
 
 /// One too many is enough to deny the request, so a long list costs no more.

@@ -2,6 +2,7 @@
 
 use std::sync::Arc;
 
+use api::kubeca::{LIFETIME_SHORTENED, NAMES_OMITTED};
 use api::podcert::{DEFAULT_EXPIRATION_SECONDS, DRIVER, Declaration, Signer};
 use common::conditions::api_time;
 use jiff::{SignedDuration, Timestamp};
@@ -12,6 +13,7 @@ use super::{Objection, Reason, names};
 use crate::ca::{Authority, Ca, Profile};
 use crate::issuer::Offer;
 use crate::issuer::policy::{Directory, Judge, Requester};
+use crate::lifetime::Limits;
 use crate::signer::surroundings::Surroundings;
 use crate::signer::workload::Workload;
 
@@ -39,6 +41,8 @@ pub(super) struct Grant {
     pub(super) ca: Arc<Ca>,
     pub(super) key: PublicKey,
     pub(super) template: Template,
+    /// The reason and message of a Warning for each way in which the pod gets less than it asked for.
+    pub(super) shortfalls: Vec<(&'static str, String)>,
 }
 
 pub(super) fn plan(seen: &Observed<'_>, now: Timestamp) -> Result<Grant, Objection> {
@@ -72,7 +76,7 @@ pub(super) fn plan(seen: &Observed<'_>, now: Timestamp) -> Result<Grant, Objecti
         judge,
         trust_domain: offer.spec.spiffe.as_ref().map(|it| &*it.trust_domain),
     };
-    let names = names::build(seen, pod, &declared.annotations, &rules)?;
+    let (names, omitted) = names::build(seen, pod, &declared.annotations, &rules)?;
     let common_name = names::common_name(pod, &declared.annotations, &rules)?;
 
     let longest = offer.longest_lifetime(profile);
@@ -97,7 +101,13 @@ pub(super) fn plan(seen: &Observed<'_>, now: Timestamp) -> Result<Grant, Objecti
         not_after: (not_before + SignedDuration::from_secs(asked.min(longest.as_secs()))).min(ca_end),
         links: offer.ca.links.clone(),
     };
-    Ok(Grant { ca: offer.ca.clone(), key: key.clone(), template })
+    let limits = Limits { profile, max_duration: offer.policy.max_duration, ca_expiry: ca_end };
+    let shortened = limits.explain(Some(SignedDuration::from_secs(asked)), not_before, template.not_after);
+    let mut shortfalls = Vec::from_iter(shortened.map(|it| (LIFETIME_SHORTENED, it.message)));
+    if !omitted.is_empty() {
+        shortfalls.push((NAMES_OMITTED, format!("some names are not renewed: {}", omitted.join(". Also, "))));
+    }
+    Ok(Grant { ca: offer.ca.clone(), key: key.clone(), template, shortfalls })
 }
 
 /// The policy cannot see Pods. Only this keeps a node from asking, as itself, for another node's pod.

@@ -115,12 +115,20 @@ impl Reconciler {
     ) -> Result<(), Delay> {
         let (pod, node) =
             claim.as_ref().map(|claim| (claim.pod.to_string(), claim.node.clone())).unwrap_or_default();
+        let mut warnings = Vec::new();
         let issue = async {
             let mut claim = claim?;
             if let Some(collection) = pcr_api.filter(|_| lacks_key(request)) {
                 claim.key = read_older(collection, request).await?.key;
             }
-            sign(self.decide(&claim).await?).await
+            let mut grant = self.decide(&claim).await?;
+            let shortfalls = std::mem::take(&mut grant.shortfalls);
+            let answer = sign(grant).await?;
+            warnings.extend(shortfalls.into_iter().map(|(reason, message)| {
+                let message = format!("signer {}: {message}", claim.signer);
+                (Subject::new::<Pod>(&claim.pod, &claim.pod_uid), reason, message)
+            }));
+            Ok(answer)
         };
         let answer = match issue.await {
             Ok(answer) => answer,
@@ -136,6 +144,9 @@ impl Reconciler {
             None => self.write_csr(request, answer).await.map(|()| "csr")?,
         };
         info!(request = %Key::of(&request.metadata), pod, node, reason, "{detail}");
+        for (subject, reason, message) in warnings {
+            self.context.events.warning(subject, reason, message);
+        }
         self.context.metrics.count_answer("pod", api, reason);
         Ok(())
     }
@@ -168,9 +179,12 @@ impl Reconciler {
             plan(&seen, clock.now())
         };
         let cached = Surroundings::cached(cluster, namespace);
-        // A StatefulSet's pod is of little use without its Service's name, and would wait hours for it.
-        let may_lag =
-            |pod: &Workload| !pod.subdomain.is_empty() && !cached.services.contains_key(&pod.subdomain);
+        let may_lag = |pod: &Workload| match &claim.services_seen {
+            // The agent does not ask again for Services that it has already seen.
+            Some(seen) => *seen != pod.services_digest(&cached.services),
+            // A StatefulSet's pod is of little use without its Service's name, and would wait hours for it.
+            None => !pod.subdomain.is_empty() && !cached.services.contains_key(&pod.subdomain),
+        };
         match judge(&cached) {
             Err(Objection::Denied(reason, _)) if reason.rests_on_caches() => {}
             Ok(_) if pod.as_ref().is_some_and(may_lag) => {}
@@ -232,7 +246,7 @@ async fn read_older(collection: &Collection, request: &Object<Any>) -> Result<Cl
     )
 }
 
-async fn sign(Grant { ca, key, template }: Grant) -> Result<Answer, Objection> {
+async fn sign(Grant { ca, key, template, .. }: Grant) -> Result<Answer, Objection> {
     match ca.sign(&template, &key).await {
         Ok(leaf) => {
             Ok(Answer::Issued { chain: leaf.to_pem() + ca.chain.intermediates_pem(), leaf: leaf.into() })

@@ -277,3 +277,29 @@ fn only_a_policy_that_refuses_for_our_agent_and_domains_counts() {
         );
     }
 }
+
+#[test]
+fn a_running_pod_is_renewed_without_a_listed_service_that_it_has_lost() {
+    let annotations = json!({ "podcert.kubetrust.io/services": "web,lost" }).to_string();
+    let running = json!({ "attributes": { "userAnnotations": annotations }, "pod": { "status": { "phase": "Running" } } });
+    for lost in [json!(null), json!({ "selector": { "app": "db" } })] {
+        let changes = merged(running.clone(), &json!({ "services": { "lost": lost } }));
+        assert_eq!(outcome(&changes), granted());
+        let shortfalls = decide_at(&changes, at("12:00:00")).unwrap().shortfalls;
+        assert!(
+            matches!(&shortfalls[..], [("NamesOmitted", why)] if why.contains("Service lost")),
+            "{shortfalls:?}"
+        );
+    }
+}
+
+#[test]
+fn a_pod_is_told_of_a_shortened_lifetime() {
+    let limited = issuer_with(json!({ "policy": { "maxDuration": "2h" } }));
+    let shortfalls = decide_at(&limited, at("12:00:00")).unwrap().shortfalls;
+    assert!(
+        matches!(&shortfalls[..], [("LifetimeShortened", why)] if why.contains("maxDuration is 2h")),
+        "{shortfalls:?}"
+    );
+    assert!(decide_at(&json!({}), at("12:00:00")).unwrap().shortfalls.is_empty());
+}

@@ -2,6 +2,7 @@
 
 use anyhow::{Result, ensure};
 use e2e::{Controller, eventually, objects};
+use k8s_openapi::api::events::v1::Event;
 use kube::ResourceExt;
 use kube::api::{DeleteParams, ListParams, Patch, PatchParams};
 use serde_json::{Value, json};
@@ -29,6 +30,7 @@ async fn a_labelled_pod_gets_a_mount_and_a_certificate_that_follows_it() -> Resu
     controller.explain(tokio::try_join!(
         the_patch_only_adds(&scene),
         names_follow_the_pod(&scene),
+        services_are_followed_within_a_limit(&scene),
         each_replica_has_its_own_secret(&scene),
         bad_pods_are_admitted_and_told(&scene),
     ))?;
@@ -113,6 +115,38 @@ async fn names_follow_the_pod(scene: &Scene<'_>) -> Result<()> {
             scene.certificates.get_opt("web").await?.is_none()
                 && scene.secrets.get_opt("web-tls").await?.is_none()
         );
+        Ok(())
+    })
+    .await
+}
+
+async fn services_are_followed_within_a_limit(scene: &Scene<'_>) -> Result<()> {
+    create(scene, &pod(scene, "flapping", json!({ "duration": "9000h" }))).await?;
+    let service = json!({ "spec": { "selector": { "tier": "on" }, "ports": [{ "port": 443 }] } });
+    scene.apply("Service", "tier", service).await?;
+    has_names(scene, "flapping-tls", &[ID]).await?;
+    let relabel = async |tier: &str| {
+        let labels = Patch::Merge(json!({ "metadata": { "labels": { "tier": tier } } }));
+        pods(scene).patch("flapping", &PatchParams::default(), &labels).await
+    };
+    for _ in 0..3 {
+        relabel("on").await?;
+        has_names(scene, "flapping-tls", &[ID, "tier.NS.svc"]).await?;
+        relabel("off").await?;
+        has_names(scene, "flapping-tls", &[ID]).await?;
+    }
+    for _ in 0..10 {
+        relabel("on").await?;
+        relabel("off").await?;
+    }
+    // Under load, the first pause may have ended and let one more through.
+    assert!(scene.certificates.get("flapping").await?.metadata.generation <= Some(1 + 6 + 1));
+    let warnings =
+        ListParams::default().fields("regarding.kind=Pod,regarding.name=flapping,reason=LifetimeShortened");
+    eventually("the Pod is told of its shortened lifetime", || async {
+        let events =
+            kube::Api::<Event>::namespaced(scene.client.clone(), &scene.name).list(&warnings).await?;
+        ensure!(events.items.len() == 1);
         Ok(())
     })
     .await

@@ -23,6 +23,8 @@ fn optional(program: &str, values: &Value) -> &'static str {
             "list, watch on validatingadmissionpolicies.admissionregistration.k8s.io named kubetrust-pod-injection; \
              list, watch on validatingadmissionpolicybindings.admissionregistration.k8s.io named kubetrust-pod-injection"
         }
+        // Without them, a certificate takes up a new Service only at its usual refresh.
+        "kubelet-podcert-agent" => "list, watch on services",
         // What it reports about its cluster.
         "registration-agent" => {
             "list, watch on clusterclaims.cluster.open-cluster-management.io; \

@@ -4,6 +4,7 @@ mod calls;
 mod issuance;
 mod restarts;
 mod rotation;
+mod services;
 mod setup;
 
 use std::path::PathBuf;

@@ -1,39 +1,51 @@
-//! Slows a fight with something else that keeps editing a Secret.
+//! Bounds how often something that others can trigger at will is done.
 
 use jiff::{SignedDuration, Timestamp};
 
 const WINDOW: SignedDuration = SignedDuration::from_mins(10);
-const FIRST_PAUSE: SignedDuration = SignedDuration::from_mins(1);
-const LONGEST_PAUSE: SignedDuration = SignedDuration::from_hours(1);
+
+/// Bounds how often a pod's certificate is reissued because its Services have changed.
+pub type ServiceChangeThrottle = Throttle<6, 15, 600>;
 
 /// Lets `ALLOWANCE` writes through in ten minutes. After that each must wait twice as long as the last,
-/// until the edits have stopped for ten minutes.
+/// until the writes have stopped for ten minutes.
 #[derive(Debug, Default)]
-pub(super) struct Throttle<const ALLOWANCE: usize> {
+pub struct Throttle<
+    const ALLOWANCE: usize,
+    const FIRST_PAUSE_SECONDS: i64 = 60,
+    const LONGEST_PAUSE_SECONDS: i64 = 3600,
+> {
     recent: Vec<Timestamp>,
     /// The current pause, and when it ends.
     pause: Option<(SignedDuration, Timestamp)>,
     announced: bool,
 }
 
-impl<const ALLOWANCE: usize> Throttle<ALLOWANCE> {
+impl<const ALLOWANCE: usize, const FIRST_PAUSE_SECONDS: i64, const LONGEST_PAUSE_SECONDS: i64>
+    Throttle<ALLOWANCE, FIRST_PAUSE_SECONDS, LONGEST_PAUSE_SECONDS>
+{
+    const FIRST_PAUSE: SignedDuration = SignedDuration::from_secs(FIRST_PAUSE_SECONDS);
+    const LONGEST_PAUSE: SignedDuration = SignedDuration::from_secs(LONGEST_PAUSE_SECONDS);
+
     /// When the next write may happen, unless that is now.
-    pub(super) fn closed_until(&self, now: Timestamp) -> Option<Timestamp> {
+    pub fn closed_until(&self, now: Timestamp) -> Option<Timestamp> {
         self.pause.map(|(_, end)| end).filter(|end| now < *end)
     }
 
     /// True once for each pause.
-    pub(super) fn announce(&mut self) -> bool {
+    pub fn announce(&mut self) -> bool {
         !std::mem::replace(&mut self.announced, true)
     }
 
-    /// Notes a write that an outside edit caused.
-    pub(super) fn record(&mut self, now: Timestamp) {
+    /// Counts one write.
+    pub fn record(&mut self, now: Timestamp) {
         self.recent.retain(|time| now.duration_since(*time) < WINDOW);
         self.recent.push(now);
         let pause = match self.pause {
-            Some((pause, end)) if now.duration_since(end) < WINDOW => Some(LONGEST_PAUSE.min(pause * 2)),
-            _ => (self.recent.len() >= ALLOWANCE).then_some(FIRST_PAUSE),
+            Some((pause, end)) if now.duration_since(end) < WINDOW => {
+                Some(Self::LONGEST_PAUSE.min(pause * 2))
+            }
+            _ => (self.recent.len() >= ALLOWANCE).then_some(Self::FIRST_PAUSE),
         };
         self.pause = pause.map(|pause| (pause, now + pause));
         self.announced = false;
@@ -43,7 +55,10 @@ impl<const ALLOWANCE: usize> Throttle<ALLOWANCE> {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::testing::{at, span};
+
+    fn at(time: &str) -> Timestamp {
+        format!("2030-06-15T{time}Z").parse().unwrap()
+    }
 
     #[test]
     fn pauses_double_up_to_an_hour_and_end_with_the_fight() {
@@ -59,8 +74,8 @@ mod tests {
         assert_eq!(pauses, [0, 0, 1, 2, 4, 8, 16, 32, 60, 60]);
         assert!(throttle.announce() && !throttle.announce());
 
-        throttle.record(now + span("10m"));
-        assert_eq!(throttle.closed_until(now + span("10m")), None);
+        throttle.record(now + WINDOW);
+        assert_eq!(throttle.closed_until(now + WINDOW), None);
     }
 
     #[test]

@@ -1,0 +1,175 @@
+//! The cluster's Services, as far as they decide the names in a pod's certificate.
+
+use std::collections::BTreeSet;
+use std::sync::Arc;
+
+use api::podcert::{DNS_NAMES, Declaration, SERVICES, service_hosts, services_digest};
+use common::{Cache, Object};
+use k8s_openapi::api::core::v1;
+use kube::Client;
+
+use crate::pods::Pod;
+
+/// What is cached of a Service.
+#[derive(PartialEq)]
+struct Service {
+    /// Empty if it leads to no pods.
+    selector: Box<[(String, String)]>,
+    is_headless: bool,
+}
+
+impl Service {
+    fn summarise(service: Object<v1::Service>) -> Self {
+        let spec = &service.spec;
+        let selector = spec["selector"].as_object().filter(|_| spec["type"] != "ExternalName");
+        let pairs = selector.into_iter().flatten();
+        Self {
+            selector: pairs
+                .map(|(key, value)| (key.clone(), value.as_str().unwrap_or_default().into()))
+                .collect(),
+            is_headless: spec["clusterIP"] == "None",
+        }
+    }
+
+    fn selects(&self, pod: &Pod) -> bool {
+        !self.selector.is_empty()
+            && self.selector.iter().all(|(key, value)| pod.labels.get(key) == Some(value))
+    }
+}
+
+/// All the Services, as the kubelet and kube-proxy watch them too.
+pub(crate) struct Services(Cache<Service>);
+
+impl Services {
+    pub(crate) fn new() -> Arc<Self> {
+        Arc::new(Self(Cache::new(|_, _, _| {})))
+    }
+
+    /// Watches for ever. `on_change` gets the namespace in which pods may have gained or lost a Service, or `None`
+    /// for all of them once the first list is complete.
+    pub(crate) async fn watch(
+        &self,
+        client: &Client,
+        on_change: impl Fn(Option<&str>) + Clone + Send + Sync + 'static,
+    ) {
+        let report_changes = async {
+            self.0.first_listed().await;
+            let on_one = on_change.clone();
+            self.0.observe(move |key, old, new| {
+                if old != new {
+                    on_one(Some(key.namespace()));
+                }
+            });
+            on_change(None);
+        };
+        tokio::join!(self.0.follow(client, "", Service::summarise), report_changes);
+    }
+
+    /// The hosts under `<namespace>.svc` that lead to `pod`. `None` until the Services have been listed.
+    pub(crate) fn hosts_of(&self, pod: &Pod) -> Option<BTreeSet<String>> {
+        self.0.is_listed().then(|| {
+            let selecting = self.0.select_in(pod.key.namespace(), |service| service.selects(pod));
+            let hosts = selecting.iter().flat_map(|(key, service)| {
+                service_hosts(key.name(), service.is_headless, &pod.hostname, &pod.subdomain)
+            });
+            hosts.collect()
+        })
+    }
+}
+
+/// The Service names that one volume's certificate should have, if the issuer allows them all.
+pub(crate) struct ServiceNames {
+    /// Identifies `hosts`.
+    pub(crate) digest: String,
+    hosts: BTreeSet<String>,
+    /// `.<namespace>.svc`.
+    suffix: String,
+    /// The names of the user annotation `dns-names`, which do not come from Services.
+    fixed: Vec<String>,
+    /// Whether the volume lists its Services, and so gets their names under any profile.
+    is_explicit: bool,
+}
+
+impl ServiceNames {
+    /// Narrows the `hosts` that lead to `pod` to those that the volume asks for.
+    pub(crate) fn new(mut hosts: BTreeSet<String>, pod: &Pod, declaration: &Declaration) -> Self {
+        let list = |key| declaration.annotations.get(key).map(|list: &String| list.split(',').map(str::trim));
+        if let Some(listed) = list(SERVICES) {
+            hosts.retain(|host| listed.clone().any(|service| host.rsplit('.').next() == Some(service)));
+        }
+        let (namespace, name) = (pod.key.namespace(), pod.key.name());
+        let fixed = list(DNS_NAMES).into_iter().flatten();
+        Self {
+            digest: services_digest(&hosts),
+            hosts,
+            suffix: format!(".{namespace}.svc"),
+            fixed: fixed
+                .map(|it| {
+                    it.replace("${POD_NAME}", name)
+                        .replace("${NAMESPACE}", namespace)
+                        .replace("${SERVICE_ACCOUNT}", &pod.account)
+                        .to_ascii_lowercase()
+                })
+                .collect(),
+            is_explicit: list(SERVICES).is_some(),
+        }
+    }
+
+    /// Whether a leaf with these DNS names has the names of exactly these Services, or is not meant to have any.
+    pub(crate) fn are_in(&self, dns_names: &[String], authenticates_servers: bool) -> bool {
+        let has = |host: &String| dns_names.contains(&format!("{host}{}", self.suffix));
+        let mut from_services = dns_names
+            .iter()
+            .filter(|name| !self.fixed.contains(name))
+            .filter_map(|name| name.strip_suffix(&self.suffix));
+        !(authenticates_servers || self.is_explicit)
+            || (self.hosts.iter().all(has) && from_services.all(|host| self.hosts.contains(host)))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::json;
+
+    use super::*;
+    use crate::testing::{pod, raw};
+
+    #[test]
+    fn a_service_selects_a_pod_that_has_all_its_labels() {
+        for (spec, want) in [
+            (json!({ "selector": { "app": "web" } }), true),
+            (json!({ "selector": { "app": "web", "tier": "front" } }), false),
+            (json!({ "selector": { "app": "web" }, "type": "ExternalName" }), false),
+            (json!({ "selector": {} }), false),
+            (json!({}), false),
+        ] {
+            let service = Service::summarise(serde_json::from_value(json!({ "spec": spec })).unwrap());
+            assert_eq!(service.selects(&pod("1")), want, "{spec}");
+        }
+    }
+
+    #[test]
+    fn only_the_names_that_come_from_services_are_compared() {
+        let words = |text: &str| text.split_whitespace().map(str::to_owned).collect::<Vec<_>>();
+        for (hosts, annotations, leaf, authenticates_servers, want) in [
+            ("a", json!({}), "a.shop.svc a.shop.svc.cluster.local other.test", true, true),
+            ("a b", json!({}), "a.shop.svc", true, false),
+            ("", json!({}), "a.shop.svc", true, false),
+            ("a h.a", json!({}), "a.shop.svc", true, false),
+            ("a", json!({}), "", false, true),
+            ("a h.a b", json!({ SERVICES: "a" }), "a.shop.svc h.a.shop.svc", true, true),
+            ("a", json!({ SERVICES: "" }), "", true, true),
+            ("a b", json!({ SERVICES: "a, b" }), "a.shop.svc", false, false),
+            ("", json!({ DNS_NAMES: "${POD_NAME}.x.${NAMESPACE}.svc" }), "web.x.shop.svc", true, true),
+        ] {
+            let declaration =
+                Declaration::of_volume(&raw(&[("userAnnotations", &annotations.to_string())])).unwrap();
+            let names = ServiceNames::new(words(hosts).into_iter().collect(), &pod("1"), &declaration);
+            assert_eq!(
+                names.are_in(&words(leaf), authenticates_servers),
+                want,
+                "{hosts} {annotations} {leaf}"
+            );
+        }
+    }
+}
