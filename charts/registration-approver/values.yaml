@@ -18,7 +18,7 @@ autoApprove:
   # Other user names, such as system:serviceaccount:fleet:installer.
   users: []
 # Who approves a bootstrap for a cluster that has joined before. manual leaves it to a person. same-agent does it
-# for those users if the agent's name is unchanged, and any does it for them whatever that name is.
+# for those users if the agent's name is unchanged, and any does it for every name but a former holder's.
 rejoin: manual
 
 # The kinds of credential on offer: csr, token or both. Use token if the hub signs no client certificates.

@@ -23,7 +23,7 @@ metadata:
 rules:
   - apiGroups: [""]
     resources: [serviceaccounts]
-    verbs: [list, watch, create, delete]
+    verbs: [list, watch, create, patch, delete]
   - apiGroups: [""]
     resources: [serviceaccounts/token]
     verbs: [create]

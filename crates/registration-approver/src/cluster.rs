@@ -2,20 +2,22 @@
 
 use std::time::Duration;
 
-use api::ocm::{AVAILABLE, HUB_ACCEPTED, lease_duration};
+use api::ocm::{AVAILABLE, FORMER_AGENTS, HOLDER, HUB_ACCEPTED, JOINED, Validity, lease_duration};
 use common::conditions::Shared;
 use common::metadata::annotation;
 use common::{Any, Object};
 use jiff::Timestamp;
 use serde_json::Value;
 
-/// Names the one agent that may speak for the cluster.
-pub(crate) const HOLDER: &str = "kubetrust.io/agent-name";
+/// These two annotations show the validity of the credential that the cluster is using.
+pub(crate) const NOT_BEFORE: &str = "kubetrust.io/credential-not-before";
+pub(crate) const NOT_AFTER: &str = "kubetrust.io/credential-not-after";
 pub(crate) const AUTO_ACCEPTED: &str = "open-cluster-management.io/automatically-accepted-on";
 const SKIP_CLOCK_CHECK: &str = "registration.open-cluster-management.io/skip-clock-sync-check";
 
 #[derive(Clone, Debug, Default)]
 pub(crate) struct Cluster {
+    pub(crate) uid: String,
     pub(crate) version: String,
     pub(crate) created: Timestamp,
     pub(crate) is_deleted: bool,
@@ -23,6 +25,9 @@ pub(crate) struct Cluster {
     pub(crate) was_auto_accepted: bool,
     pub(crate) skips_clock_check: bool,
     pub(crate) holder: Option<String>,
+    /// What its annotation says. The record that counts is on its namespace.
+    pub(crate) former_agents: Vec<String>,
+    pub(crate) credential: Option<Validity>,
     /// The time between heartbeats.
     pub(crate) period: Duration,
     pub(crate) finalizers: Vec<String>,
@@ -38,9 +43,16 @@ impl Cluster {
             was_auto_accepted: annotation(&metadata, AUTO_ACCEPTED).is_some(),
             skips_clock_check: annotation(&metadata, SKIP_CLOCK_CHECK) == Some("true"),
             holder: annotation(&metadata, HOLDER).map(str::to_owned),
+            former_agents: annotation(&metadata, FORMER_AGENTS)
+                .and_then(|text| serde_json::from_str(text).ok())
+                .unwrap_or_default(),
+            credential: annotation(&metadata, NOT_BEFORE)
+                .zip(annotation(&metadata, NOT_AFTER))
+                .and_then(|(not_before, not_after)| Validity::parse(not_before, not_after)),
             period: lease_duration(&spec),
             taints: spec["taints"].as_array().cloned().unwrap_or_default(),
             conditions: Shared::of(&status),
+            uid: metadata.uid.unwrap_or_default(),
             version: metadata.resource_version.unwrap_or_default(),
             created: metadata.creation_timestamp.map(|time| time.0).unwrap_or_default(),
             finalizers: metadata.finalizers.unwrap_or_default(),
@@ -50,6 +62,11 @@ impl Cluster {
     /// Whether the hub has ever acted on its acceptance.
     pub(crate) fn was_accepted(&self) -> bool {
         self.conditions.status(HUB_ACCEPTED).is_some()
+    }
+
+    /// Whether an agent has reported to this very object. A new one of the same name starts without a status.
+    pub(crate) fn has_joined(&self) -> bool {
+        self.conditions.status(JOINED) == Some("True")
     }
 
     pub(crate) fn is_denied(&self) -> bool {

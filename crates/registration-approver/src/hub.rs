@@ -10,15 +10,17 @@ use common::workqueue::{Next, Queue, Worker};
 use common::{Any, ApiError, Cache, Clock, Collection, Index, Key, Object, Selection};
 use futures::FutureExt;
 use k8s_openapi::api::certificates::v1::CertificateSigningRequest;
-use k8s_openapi::api::core::v1::ServiceAccount;
+use k8s_openapi::api::core::v1::{Namespace, ServiceAccount};
 use kube::Client;
 use serde_json::{Value, json};
 use tokio_util::sync::CancellationToken;
 
-use crate::approver::Request;
+use crate::approver::{Account, Request};
 use crate::cluster::Cluster;
 use crate::flags::{Driver, Flags};
+use crate::holders::Holders;
 use crate::metrics::Metrics;
+use crate::namespace::NamespaceSummary;
 
 /// The watch normally brings the write that won much sooner.
 const CONFLICT_PAUSE: Duration = Duration::from_secs(1);
@@ -33,8 +35,10 @@ pub(crate) struct Hub {
     pub(crate) clusters: Cache<Cluster>,
     /// `None` for other signers' requests.
     pub(crate) requests: Cache<Option<Request>>,
-    /// The UIDs of the token driver's accounts.
-    pub(crate) accounts: Cache<String>,
+    /// Those of the token driver.
+    pub(crate) accounts: Cache<Account>,
+    /// Those that have the cluster label.
+    pub(crate) namespaces: Cache<NamespaceSummary>,
     requests_by_cluster: Arc<Index>,
     shutdown: CancellationToken,
 }
@@ -43,21 +47,31 @@ impl Hub {
     /// `queues` are those for clusters, requests and tokens.
     pub(crate) fn new(flags: &Flags, process: &Process, metrics: &Metrics, queues: [Queue; 3]) -> Self {
         let [for_clusters, for_requests, for_tokens] = queues.clone();
+        let wake_all = move |cluster: &Key| queues.iter().for_each(|queue| queue.wake(cluster.clone()));
+        let (on_cluster, on_account) = (wake_all.clone(), wake_all.clone());
         let (index, counts) = (Arc::new(Index::default()), metrics.clone());
         let requests_by_cluster = index.clone();
         let clusters = Cache::new(move |key, old: Option<&Cluster>, new| {
             old.inspect(|it| counts.count_clusters(it.availability(), -1));
             new.inspect(|it| counts.count_clusters(it.availability(), 1));
-            queues.iter().for_each(|queue| queue.wake(key.clone()));
+            counts.show_credential(key.name(), new);
+            on_cluster(key);
         });
-        let requests = Cache::new(move |key, old: Option<&Option<Request>>, new| {
-            let [old, new] = [old, new].map(|it| it.and_then(Option::as_ref).map(|it| it.cluster.clone()));
-            index.update(key, old.as_slice(), new.as_slice());
-            if let Some(cluster) = new {
-                for_requests.wake(cluster.clone());
-                for_tokens.wake(cluster);
-            }
-        });
+        let requests =
+            Cache::new(move |key, old: Option<&Option<Request>>, new: Option<&Option<Request>>| {
+                if let Some(signed) =
+                    new.and_then(Option::as_ref).filter(|request| request.certificate.is_some())
+                {
+                    for_clusters.wake(signed.cluster.clone());
+                }
+                let [old, new] =
+                    [old, new].map(|it| it.and_then(Option::as_ref).map(|it| it.cluster.clone()));
+                index.update(key, old.as_slice(), new.as_slice());
+                if let Some(cluster) = new {
+                    for_requests.wake(cluster.clone());
+                    for_tokens.wake(cluster);
+                }
+            });
         Self {
             flags: flags.clone(),
             client: process.client.clone(),
@@ -65,7 +79,8 @@ impl Hub {
             metrics: metrics.clone(),
             clusters,
             requests,
-            accounts: Cache::new(move |key, _, _| for_clusters.wake(Key::global(key.name()))),
+            accounts: Cache::new(move |key, _, _| on_account(&Key::global(key.name()))),
+            namespaces: Cache::new(move |key, _, _| wake_all(key)),
             requests_by_cluster,
             shutdown: process.shutdown.clone(),
         }
@@ -82,23 +97,25 @@ impl Hub {
             ..all.clone()
         };
         let (clusters, requests) = (self.api::<ManagedCluster>(), self.api::<CertificateSigningRequest>());
+        let namespaces = self.api::<Namespace>();
+        let labelled = Selection { labels: CLUSTER_LABEL.to_owned(), ..all.clone() };
         let accounts = async {
             if self.flags.has(Driver::Token) {
                 let ours = Selection { namespace: self.flags.token_namespace.clone(), ..ours.clone() };
-                let uid = |it: Object<Any>| it.metadata.uid.unwrap_or_default();
-                self.accounts.follow_in(&self.api::<ServiceAccount>(), &ours, uid).await;
+                self.accounts.follow_in(&self.api::<ServiceAccount>(), &ours, Account::of).await;
             }
         };
         tokio::join!(
             self.clusters.follow_in(&clusters, &all, Cluster::of),
             self.requests
                 .follow_in(&requests, &ours, |it| Request::of(it, &self.flags.enabled_registration_drivers)),
+            self.namespaces.follow_in(&namespaces, &labelled, NamespaceSummary::of),
             accounts
         );
     }
 
     pub(crate) async fn synced(&self) -> Result<(), String> {
-        tokio::try_join!(self.clusters.synced(), self.requests.synced())?;
+        tokio::try_join!(self.clusters.synced(), self.requests.synced(), self.namespaces.synced())?;
         if self.flags.has(Driver::Token) { self.accounts.synced().await } else { Ok(()) }
     }
 
@@ -123,6 +140,21 @@ impl Hub {
         let mut requests: Vec<_> = keys.iter().filter_map(|key| (*self.requests.get(key)?).clone()).collect();
         requests.sort_by_key(|request| request.created);
         requests
+    }
+
+    /// The namespace of a cluster's name, if that is labelled as the cluster's.
+    pub(crate) fn namespace_of(&self, cluster: &Key) -> Option<Arc<NamespaceSummary>> {
+        self.namespaces.get(cluster).filter(|namespace| namespace.is_for_cluster)
+    }
+
+    /// Asks the API server, since the cache lacks namespaces without the label.
+    pub(crate) async fn read_namespace(&self, key: &Key) -> Result<Option<NamespaceSummary>, ApiError> {
+        Ok(self.api::<Namespace>().list(&Selection::only(key), NamespaceSummary::of).await?.pop())
+    }
+
+    pub(crate) fn holders_of(&self, key: &Key, cluster: &Cluster) -> Holders {
+        let namespace = self.namespace_of(key);
+        Holders::of(cluster, namespace.as_ref().and_then(|namespace| namespace.holders.as_ref()))
     }
 
     pub(crate) fn account_of(&self, cluster: &Key) -> Key {

@@ -7,6 +7,8 @@
 //!
 //! - Only a request that is exactly well-formed is approved, and none is ever denied.
 //! - A cluster is accepted automatically at most once, and never after a person has decided.
+//! - Only the holder has a cluster's access, and no approval gives it back to a former holder.
+//! - Nothing is written in a namespace that is not a cluster's.
 //! - A denial takes effect before anything else is tried.
 //! - At rest there are no writes.
 
@@ -14,9 +16,11 @@ mod approver;
 mod bootstrap;
 mod cluster;
 mod flags;
+mod holders;
 mod hub;
 mod lifecycle;
 mod metrics;
+mod namespace;
 mod program;
 mod rights;
 

@@ -44,7 +44,10 @@ pub(crate) fn needed(flags: &Flags, namespace: &str) -> Vec<Right> {
     rights.extend(removed.map(|[group, _, plural]| Right::to_resource(group, plural, &["list", "delete"])));
     if flags.has(Driver::Token) {
         let accounts = |verbs| Right::to::<ServiceAccount>(verbs).in_namespace(&flags.token_namespace);
-        rights.extend([accounts(&["list", "watch", "create", "delete"]), accounts(&["create"]).on("token")]);
+        rights.extend([
+            accounts(&["list", "watch", "create", "patch", "delete"]),
+            accounts(&["create"]).on("token"),
+        ]);
         rights.push(Right::to::<CertificateSigningRequest>(&["patch", "delete"]));
     }
     if !flags.disable_leader_election {

@@ -7,6 +7,8 @@ use k8s_openapi::api::coordination::v1::Lease;
 use k8s_openapi::api::events::v1::Event;
 use kube::api::{DeleteParams, DynamicObject, ListParams, Patch, PatchParams, PostParams};
 use kube::{Api, Client, ResourceExt};
+use openssl::asn1::Asn1Time;
+use openssl::x509::X509;
 use serde_json::{Value, json};
 
 use super::{CLUSTER_LABEL, managed_clusters};
@@ -122,6 +124,34 @@ impl<'a> Cluster<'a> {
         let about = ListParams::default().fields(&format!("regarding.name={request},reason=NotApproved"));
         eventually(&format!("the approver objects to {request}"), || async {
             events.list(&about).await?.items.pop().context("there is no Event")
+        })
+        .await
+    }
+
+    /// Checks, without waiting, that the credential of `client` reaches neither its ManagedCluster nor its Lease.
+    pub async fn shuts_out(&self, client: &Client) -> Result<()> {
+        let leases = Api::<Lease>::namespaced(client.clone(), &self.name);
+        for (object, outcome) in [
+            ("ManagedCluster", managed_clusters(client).get(&self.name).await.map(drop)),
+            ("Lease", leases.get("managed-cluster-lease").await.map(drop)),
+        ] {
+            let is_refused =
+                matches!(&outcome, Err(kube::Error::Api(status)) if matches!(status.code, 401 | 403));
+            ensure!(is_refused, "reading the {object} of {} gives {outcome:?}", self.name);
+        }
+        Ok(())
+    }
+
+    /// Waits until the hub shows that the cluster's credential is the certificate `pem`, and returns its expiry.
+    pub async fn shows_expiry_of(&self, pem: &str) -> Result<Timestamp> {
+        let certificate = X509::from_pem(pem.as_bytes())?;
+        let since_epoch = Asn1Time::from_unix(0)?.diff(certificate.not_after())?;
+        let expiry =
+            Timestamp::from_second(i64::from(since_epoch.days) * 86_400 + i64::from(since_epoch.secs))?;
+        eventually(&format!("{} shows the expiry {expiry}", self.name), || async {
+            let shown = self.get().await?.annotations().get("kubetrust.io/credential-not-after").cloned();
+            ensure!(shown == Some(expiry.to_string()), "it shows {shown:?}");
+            Ok(expiry)
         })
         .await
     }

@@ -3,10 +3,12 @@
 #![allow(unreachable_pub, reason = "the KubeSchema derive makes a private copy of each public struct")]
 #![allow(clippy::duplicated_attributes, reason = "several printer columns have the same type")]
 
+mod credential;
 mod kinds;
 
 use std::time::Duration;
 
+pub use credential::{CREDENTIAL_REPORT, Validity};
 pub use kinds::{ClusterClaim, ManagedCluster};
 use serde_json::Value;
 
@@ -14,6 +16,14 @@ use serde_json::Value;
 pub const CLUSTER_LABEL: &str = "open-cluster-management.io/cluster-name";
 /// The Lease that a cluster renews, in the hub's namespace of its name.
 pub const LEASE: &str = "managed-cluster-lease";
+
+/// The annotation of a ManagedCluster that names the one agent which has the cluster's access.
+pub const HOLDER: &str = "kubetrust.io/agent-name";
+/// The annotation of a ManagedCluster that lists, as a JSON array, the agents which held its name earlier. The hub
+/// writes it so that a new agent can avoid those names.
+pub const FORMER_AGENTS: &str = "kubetrust.io/former-agents";
+/// The annotation of a request whose agent has joined this hub before, and still has that Secret.
+pub const REJOINING: &str = "kubetrust.io/rejoining";
 
 /// The signer of the `csr` driver.
 pub const CLIENT_SIGNER: &str = "kubernetes.io/kube-apiserver-client";
@@ -32,6 +42,8 @@ pub const HUB_ACCEPTED: &str = "HubAcceptedManagedCluster";
 pub const JOINED: &str = "ManagedClusterJoined";
 /// The agent's condition on its API server. The hub sets it to Unknown when heartbeats stop.
 pub const AVAILABLE: &str = "ManagedClusterConditionAvailable";
+/// The agent's condition that says how its last renewal went.
+pub const ROTATED: &str = "ClusterCertificateRotated";
 
 const PREFIX: &str = "system:open-cluster-management:";
 const ALL_CLUSTERS: &str = "managed-clusters";

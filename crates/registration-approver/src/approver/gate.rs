@@ -5,24 +5,22 @@ use std::time::Duration;
 
 use anyhow::Result;
 use api::certificates::APPROVED;
-use api::ocm::CLUSTER_LABEL;
+use api::ocm::HOLDER;
 use common::conditions::{Shared, api_time};
 use common::events::{Recorder, Subject};
-use common::metadata::label;
 use common::workqueue::{Next, Worker};
-use common::{Any, Key, Object, Selection, lock};
+use common::{Key, lock};
 use futures::FutureExt;
 use futures::future::BoxFuture;
 use k8s_openapi::api::authorization::v1::SubjectAccessReview;
 use k8s_openapi::api::certificates::v1::CertificateSigningRequest;
-use k8s_openapi::api::core::v1::Namespace;
 use serde_json::json;
 use tracing::{info, warn};
 
 use super::Approver;
 use super::request::{AUTOMATIC, Request, Requester, State};
 use super::rules::{self, Errand, Objection};
-use crate::cluster::{AUTO_ACCEPTED, Cluster, HOLDER};
+use crate::cluster::{AUTO_ACCEPTED, Cluster};
 use crate::flags::Driver;
 use crate::hub::Hub;
 use crate::rights::REGISTER_GROUP;
@@ -61,7 +59,8 @@ impl Desk {
         let (hub, mut next) = (&self.hub, Next::OnChange);
         let (requests, mut cluster) = (hub.requests_of(&key), hub.clusters.get(&key));
         if let Some(seen) = &cluster
-            && let Some(agent) = rules::chosen_by_hand(&hub.flags, seen, &requests)
+            && let Some(agent) =
+                rules::chosen_by_hand(&hub.flags, seen, &hub.holders_of(&key, seen), &requests)
             && seen.holder.as_deref() != Some(agent)
         {
             let patch = json!({ "metadata": { "annotations": { HOLDER: agent } } });
@@ -71,7 +70,8 @@ impl Desk {
             let State::Undecided(conditions) = &request.state else { continue };
             match self.decide(request, cluster.as_deref()).await? {
                 Ok((errand, agent)) => {
-                    if let (Errand::Bootstrap, Some(seen)) = (errand, &cluster) {
+                    // A renewal shows who the holder is, where the cluster does not name one.
+                    if let Some(seen) = &cluster {
                         cluster = Some(self.admit(&key, seen, agent).await?);
                     }
                     self.approve(request, conditions.clone(), errand).await?;
@@ -101,6 +101,14 @@ impl Desk {
         if let Err(objection) = rules::judge(flags, errand, &request.requester.username, agent, cluster) {
             return Ok(Err(objection));
         }
+        if let Some(cluster) = cluster {
+            let holders = self.hub.holders_of(&request.cluster, cluster);
+            if let Err(objection) =
+                rules::refuse_former_holder(agent, request.is_rejoining, cluster, &holders)
+            {
+                return Ok(Err(objection));
+            }
+        }
         if errand == Errand::Renewal && !self.may_renew(request).await? {
             return Ok(Err((NOT_AUTHORIZED, "its requester has no right to renew".to_owned())));
         }
@@ -110,7 +118,7 @@ impl Desk {
     async fn may_renew(&self, request: &Request) -> Result<bool> {
         let Requester { username, uid, groups, extra } = &request.requester;
         let account = self.hub.accounts.get(&self.hub.account_of(&request.cluster));
-        if request.driver == Driver::Token && account.as_deref() != Some(uid) {
+        if request.driver == Driver::Token && account.is_none_or(|account| account.uid != *uid) {
             return Ok(false);
         }
         let right = json!({
@@ -136,12 +144,11 @@ impl Desk {
 
     /// Acceptance gives rights in the namespace of the cluster's name, which the bootstrap user chose.
     async fn is_namespace_free(&self, key: &Key) -> Result<bool> {
-        let is_own = |it: Object<Any>| label(&it.metadata, CLUSTER_LABEL) == Some(key.name());
-        let found = self.hub.api::<Namespace>().list(&Selection::only(key), is_own).await?;
-        if found.contains(&false) {
+        let is_free = self.hub.read_namespace(key).await?.is_none_or(|namespace| namespace.is_for_cluster);
+        if !is_free {
             warn!(cluster = %key, "not accepted automatically: the namespace of its name is in other use");
         }
-        Ok(!found.contains(&false))
+        Ok(is_free)
     }
 
     async fn approve(&self, request: &Request, mut conditions: Shared, errand: Errand) -> Result<()> {

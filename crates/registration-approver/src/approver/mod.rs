@@ -1,5 +1,6 @@
 //! Decides who an agent is. What it may then do is the [lifecycle](crate::lifecycle)'s business.
 
+mod account;
 mod form;
 mod gate;
 mod request;
@@ -12,6 +13,7 @@ use futures::FutureExt;
 use futures::future::{BoxFuture, join_all};
 use serde_json::Value;
 
+pub(crate) use self::account::Account;
 pub(crate) use self::gate::Gate;
 pub(crate) use self::request::Request;
 pub(crate) use self::token::TokenIssuer;
@@ -26,7 +28,7 @@ pub(crate) trait Approver: Send + Sync {
         async { Ok(()) }.boxed()
     }
 
-    /// Whom the cluster's bindings must name besides its groups.
+    /// Whom the cluster's bindings must name besides the user in its holder's certificate.
     fn subjects(&self, _cluster: &Key) -> Vec<Value> {
         Vec::new()
     }

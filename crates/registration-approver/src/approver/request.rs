@@ -3,12 +3,13 @@
 use std::sync::{Arc, Mutex};
 
 use api::certificates::{APPROVED, DENIED, FAILED};
-use api::ocm::{CLUSTER_LABEL, SEALED_TOKEN};
+use api::ocm::{CLUSTER_LABEL, REJOINING, SEALED_TOKEN, Validity};
 use common::conditions::Shared;
 use common::metadata::{annotation, label};
 use common::{Any, Key, Object};
 use jiff::Timestamp;
 use k8s_openapi::ByteString;
+use pki::Certificate;
 use serde::Deserialize;
 use serde_json::Value;
 
@@ -26,6 +27,10 @@ pub(crate) struct Request {
     pub(crate) created: Timestamp,
     /// From its label, which anyone can write.
     pub(crate) cluster: Key,
+    /// That of the certificate with which it was answered.
+    pub(crate) certificate: Option<Validity>,
+    /// Whether its agent says that it has joined this hub before.
+    pub(super) is_rejoining: bool,
     pub(super) uid: String,
     pub(super) driver: Driver,
     pub(super) requester: Requester,
@@ -65,15 +70,24 @@ impl Request {
         let conditions = Shared::of(&status);
         let state = match conditions.0.iter().find(|it| it["type"] == APPROVED) {
             _ if [DENIED, FAILED].iter().any(|kind| conditions.status(kind).is_some()) => State::Refused,
-            Some(it) => State::Approved {
-                at: time(it["lastUpdateTime"].as_str()),
-                by_hand: it["reason"] != AUTOMATIC,
-            },
+            Some(approval) => {
+                let by_hand = approval["reason"] != AUTOMATIC;
+                // kubectl fills in one time and the approver the other, each by its own clock. The API server
+                // supplies the one that is left, and only its clock can be compared with a creation time.
+                let field = if by_hand { "lastTransitionTime" } else { "lastUpdateTime" };
+                State::Approved { at: time(approval[field].as_str()), by_hand }
+            }
             None => State::Undecided(conditions),
         };
         let pem = ByteString::deserialize(&spec["request"]).unwrap_or_default();
         let usages = Vec::<String>::deserialize(&spec["usages"]).unwrap_or_default();
+        let certificate = ByteString::deserialize(&status["certificate"])
+            .ok()
+            .and_then(|pem| Certificate::from_pem(&pem.0).ok())
+            .map(|leaf| Validity { not_before: leaf.not_before(), not_after: leaf.not_after() });
         Some(Self {
+            certificate,
+            is_rejoining: annotation(&metadata, REJOINING) == Some("true"),
             key: Key::of(&metadata),
             cluster: Key::global(cluster),
             form: form::check(cluster, driver, &pem.0, &usages),
@@ -87,5 +101,10 @@ impl Request {
             driver,
             state,
         })
+    }
+
+    /// The agent that it asks to be, if it is well-formed.
+    pub(crate) fn agent(&self) -> Option<&str> {
+        self.form.as_ref().ok().map(|applicant| applicant.identity.agent.as_str())
     }
 }

@@ -1,12 +1,13 @@
 //! Which well-formed requests are approved without a person.
 
-use api::ocm::{JOINED, token_user};
+use api::ocm::{HOLDER, token_user};
 use jiff::Timestamp;
 
 use super::form::Applicant;
 use super::request::{Request, State};
 use crate::cluster::Cluster;
 use crate::flags::{Driver, Flags, Rejoin};
+use crate::holders::Holders;
 
 /// Why a request is left to a person: a word for the metric, and a sentence for the event.
 pub(super) type Objection = (&'static str, String);
@@ -41,7 +42,7 @@ pub(super) fn judge(
         return object("UnlistedUser", &format!("{user:?} is not in --auto-approved-csr-users"));
     }
     let Some(cluster) = cluster else { return object("NoCluster", "its ManagedCluster does not exist") };
-    let heeds_holder = flags.rejoin != Rejoin::Any;
+    let heeds_holder = errand == Errand::Renewal || flags.rejoin != Rejoin::Any;
     match (errand, &cluster.holder) {
         _ if cluster.is_deleted => object("Deleted", "its cluster is being deleted"),
         _ if cluster.is_denied() => object("NotAccepted", "its cluster has been denied"),
@@ -50,8 +51,12 @@ pub(super) fn judge(
             "OtherAgent",
             &format!("agent {holder:?} holds its cluster's name, and it is from agent {agent:?}"),
         ),
+        // The bindings of an earlier cluster of this name may not have been removed yet.
+        (Errand::Renewal, None) if !cluster.has_joined() => {
+            object("OtherAgent", "no agent has joined under its ManagedCluster, so it is from an earlier one")
+        }
         (Errand::Renewal, _) => Ok(()),
-        _ if flags.rejoin == Rejoin::Manual && cluster.conditions.status(JOINED) == Some("True") => {
+        _ if flags.rejoin == Rejoin::Manual && cluster.has_joined() => {
             object("Joined", "its cluster has already joined, and --rejoin is manual")
         }
         (_, None) if heeds_holder && cluster.availability() != "Unknown" => {
@@ -61,21 +66,46 @@ pub(super) fn judge(
     }
 }
 
+/// Keeps out the agent of a deleted cluster, and one that has been replaced, whatever `--rejoin` says.
+pub(super) fn refuse_former_holder(
+    agent: &str,
+    is_rejoining: bool,
+    cluster: &Cluster,
+    holders: &Holders,
+) -> Result<(), Objection> {
+    let may_be_holder = holders.current.as_ref().map_or(cluster.has_joined(), |holder| holder == agent);
+    let why = if holders.is_former(agent) {
+        format!(
+            "agent {agent:?} held its cluster's name earlier, and its old certificates may still be valid, so even \
+             an approval gives it no access. Give the agent another --agent-id, or, to trust those certificates \
+             again, set the ManagedCluster's annotation {HOLDER} to that name"
+        )
+    } else if is_rejoining && !may_be_holder {
+        "its agent's cluster was deleted, or has another holder; approving it makes that agent the holder"
+            .into()
+    } else {
+        return Ok(());
+    };
+    Err(("FormerAgent", why))
+}
+
 /// Whether an automatic approval of a bootstrap also accepts the cluster, its namespace permitting. An agent can
 /// erase the conditions that show a denial, but not the holder.
 pub(super) fn is_undecided(cluster: &Cluster) -> bool {
     !cluster.is_accepted && !cluster.is_denied() && cluster.holder.is_none()
 }
 
-/// The agent of the cluster's latest approved bootstrap, if a person approved that.
+/// The agent of the cluster's latest approved bootstrap, if a person approved that. Former holders do not count.
 pub(super) fn chosen_by_hand<'a>(
     flags: &Flags,
     cluster: &Cluster,
+    holders: &Holders,
     requests: &'a [Request],
 ) -> Option<&'a str> {
     let bootstraps = requests.iter().filter_map(|request| approved_bootstrap(flags, request));
-    let latest =
-        bootstraps.filter(|(at, ..)| *at >= cluster.created).max_by_key(|(at, by_hand, _)| (*at, *by_hand));
+    let latest = bootstraps
+        .filter(|(at, _, agent)| *at >= cluster.created && !holders.is_former(agent))
+        .max_by_key(|(at, by_hand, _)| (*at, *by_hand));
     latest.and_then(|(_, by_hand, agent)| by_hand.then_some(agent))
 }
 
@@ -96,7 +126,7 @@ pub(super) fn approved_bootstrap<'a>(
 
 #[cfg(test)]
 mod tests {
-    use api::ocm::{AVAILABLE, HUB_ACCEPTED};
+    use api::ocm::{AVAILABLE, HUB_ACCEPTED, JOINED};
     use clap::Parser;
 
     use super::Errand::{Bootstrap, Renewal};
@@ -107,6 +137,30 @@ mod tests {
         assert!(is_undecided(&Cluster::default()));
         assert!(!is_undecided(&Cluster { holder: Some("a".into()), ..Cluster::default() }));
         assert!(!is_undecided(&Cluster { was_auto_accepted: true, ..Cluster::default() }));
+    }
+
+    #[test]
+    fn a_former_holder_is_refused_under_its_old_name_and_when_it_says_that_it_is_rejoining() {
+        for (agent, is_rejoining, current, has_joined, is_refused) in [
+            ("new", false, None, false, false),
+            ("former", false, None, false, true),
+            ("former", false, Some("a"), true, true),
+            ("new", true, None, false, true),
+            ("new", true, Some("a"), true, true),
+            ("a", true, Some("a"), true, false),
+            ("a", true, None, true, false),
+        ] {
+            let mut cluster = Cluster::default();
+            let joined = if has_joined { "True" } else { "False" };
+            cluster.conditions.set(JOINED, joined, "R", "", Timestamp::UNIX_EPOCH);
+            let holders = Holders {
+                current: current.map(str::to_owned),
+                former: vec!["former".into()],
+                ..Holders::default()
+            };
+            let outcome = refuse_former_holder(agent, is_rejoining, &cluster, &holders);
+            assert_eq!(outcome.is_err(), is_refused, "{agent} {is_rejoining} {current:?} {has_joined}");
+        }
     }
 
     #[test]
@@ -138,6 +192,8 @@ mod tests {
             ("manual", Renewal, "self", joined(None), ""),
             ("manual", Renewal, "self", joined(Some("b")), "OtherAgent"),
             ("manual", Renewal, "self", cluster(false, None, &[]), "NotAccepted"),
+            ("any", Renewal, "self", joined(Some("b")), "OtherAgent"),
+            ("manual", Renewal, "self", cluster(true, None, &[HUB_ACCEPTED]), "OtherAgent"),
             ("manual", Renewal, "self", deleted, "Deleted"),
         ];
         for (at, (rejoin, errand, user, cluster, expected)) in cases.into_iter().enumerate() {

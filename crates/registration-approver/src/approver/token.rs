@@ -1,6 +1,8 @@
 //! Answers approved requests of the `token` driver with a ServiceAccount's token, sealed to their key.
 
+use std::collections::HashMap;
 use std::sync::{Arc, Mutex};
+use std::time::Duration;
 
 use anyhow::{Context, Result};
 use api::ocm::{CLUSTER_LABEL, SEALED_TOKEN, TOKEN_SIGNER};
@@ -13,33 +15,57 @@ use jiff::{SignedDuration, Timestamp};
 use k8s_openapi::api::certificates::v1::CertificateSigningRequest;
 use k8s_openapi::api::core::v1::ServiceAccount;
 use serde_json::{Value, json};
+use tokio::time::Instant;
 use tracing::info;
 
-use super::Approver;
 use super::form::Applicant;
 use super::request::{ANSWERED, Request, State};
 use super::rules::{Errand, approved_bootstrap, errand};
+use super::{Account, Approver};
 use crate::cluster::Cluster;
-use crate::flags::{Driver, Flags, Rejoin};
+use crate::flags::{Driver, Flags};
 use crate::hub::Hub;
 
 const KEPT: SignedDuration = SignedDuration::from_hours(1);
+/// The API server caches a token's user name for ten seconds. Until then, the tokens of a deleted account would
+/// have the access of a new account with the same name.
+const AUTHENTICATION_CACHE: Duration = Duration::from_secs(11);
+
+/// The clusters that have an account, or had one a moment ago, with the time at which that was first missed.
+#[derive(Default)]
+struct RecentAccounts(Mutex<HashMap<Key, Option<Instant>>>);
+
+impl RecentAccounts {
+    /// Notes whether the cluster's account exists, and returns how long a new one would have to wait.
+    fn observe(&self, cluster: &Key, exists: bool) -> Option<Duration> {
+        let mut accounts = lock(&self.0);
+        if exists {
+            accounts.insert(cluster.clone(), None);
+            return None;
+        }
+        let missed = accounts.get_mut(cluster)?.get_or_insert_with(Instant::now);
+        let left = AUTHENTICATION_CACHE.checked_sub(missed.elapsed());
+        accounts.retain(|_, missed| missed.is_none_or(|at| at.elapsed() < AUTHENTICATION_CACHE));
+        left
+    }
+}
 
 pub(crate) struct TokenIssuer {
     hub: Arc<Hub>,
+    recent: Arc<RecentAccounts>,
     worker: Mutex<Option<Worker>>,
 }
 
 impl TokenIssuer {
     pub(crate) fn new(hub: Arc<Hub>, worker: Worker) -> Self {
-        Self { hub, worker: Mutex::new(Some(worker)) }
+        Self { hub, recent: Arc::default(), worker: Mutex::new(Some(worker)) }
     }
 }
 
 impl Approver for TokenIssuer {
     fn run(&self, workers: usize) -> BoxFuture<'_, ()> {
         let Some(worker) = lock(&self.worker).take() else { return async {}.boxed() };
-        self.hub.drive(worker, workers, |key| pass(self.hub.clone(), key)).boxed()
+        self.hub.drive(worker, workers, |key| pass(self.hub.clone(), self.recent.clone(), key)).boxed()
     }
 
     /// Deleting the account voids every token of it.
@@ -58,18 +84,28 @@ impl Approver for TokenIssuer {
         let account = self.hub.account_of(cluster);
         let subject =
             json!({ "kind": "ServiceAccount", "name": account.name(), "namespace": account.namespace() });
-        self.hub.accounts.get(&account).map(|_| subject).into_iter().collect()
+        let cluster = self.hub.clusters.get(cluster);
+        let found = self.hub.accounts.get(&account);
+        let found = found.filter(|account| cluster.is_none_or(|cluster| account.belongs_to(&cluster)));
+        found.map(|_| subject).into_iter().collect()
     }
 }
 
-async fn pass(hub: Arc<Hub>, key: Key) -> Result<Next> {
+async fn pass(hub: Arc<Hub>, recent: Arc<RecentAccounts>, key: Key) -> Result<Next> {
+    let (cluster, account) = (hub.clusters.get(&key), hub.accounts.get(&hub.account_of(&key)));
+    let wait = recent.observe(&key, account.is_some());
+    if let (Some(cluster), Some(account)) = (&cluster, account)
+        && !reconcile_account(&hub, &key, cluster, &account).await?
+    {
+        return Ok(Next::OnChange);
+    }
     let mut next = None::<Timestamp>;
     let requests: Vec<_> =
         hub.requests_of(&key).into_iter().filter(|it| it.driver == Driver::Token).collect();
     let approved = |request: &Request| Some(approved_bootstrap(&hub.flags, request)?.0);
     let last_answered = requests.iter().filter(|it| it.answered.is_some()).filter_map(approved).max();
     for request in &requests {
-        let (cluster, account) = (hub.clusters.get(&key), hub.accounts.get(&hub.account_of(&key)));
+        let account = hub.accounts.get(&hub.account_of(&key));
         match request.answered.map(|at| at.checked_add(KEPT).unwrap_or(at)) {
             Some(end) if end <= hub.clock.now() => {
                 hub.api::<CertificateSigningRequest>().delete(&request.key).await?
@@ -80,15 +116,36 @@ async fn pass(hub: Arc<Hub>, key: Key) -> Result<Next> {
                 hub.api::<CertificateSigningRequest>().delete(&request.key).await?;
             }
             None => {
-                if let Some(applicant) =
-                    cluster.and_then(|it| entitled(&hub.flags, request, &it, account.as_deref()))
-                {
-                    answer(&hub, request, applicant).await?;
+                let Some(cluster) = &cluster else { continue };
+                let Some(applicant) = entitled(&hub.flags, request, cluster, account.as_deref()) else {
+                    continue;
+                };
+                if let Some(left) = wait {
+                    return Ok(Next::After(left));
                 }
+                answer(&hub, request, cluster, applicant).await?;
             }
         }
     }
     Ok(next.map_or(Next::OnChange, Next::At))
+}
+
+/// Ties the account to its cluster and holder. Returns false if it was another's, and so has been deleted.
+async fn reconcile_account(hub: &Hub, key: &Key, cluster: &Cluster, account: &Account) -> Result<bool> {
+    let (accounts, name) = (hub.api::<ServiceAccount>(), hub.account_of(key));
+    if !account.belongs_to(cluster) {
+        accounts.delete_unchanged(&name, &account.uid, &account.version).await?;
+        info!(cluster = %key, "revoked the tokens of a former holder");
+        return Ok(false);
+    }
+    if account.lacks_annotations(cluster) {
+        let metadata =
+            json!({ "resourceVersion": account.version, "annotations": Account::annotations(cluster) });
+        let ticket = hub.accounts.ticket();
+        let written = accounts.update(&name, &json!({ "metadata": metadata })).await?;
+        hub.accounts.write_through(ticket, written, Account::of);
+    }
+    Ok(true)
 }
 
 /// An approval counts for nothing once the cluster or the account that it was given under has been replaced.
@@ -96,28 +153,35 @@ fn entitled<'a>(
     flags: &Flags,
     request: &'a Request,
     cluster: &Cluster,
-    account: Option<&String>,
+    account: Option<&Account>,
 ) -> Option<&'a Applicant> {
     let (State::Approved { at, .. }, Ok(applicant)) = (&request.state, &request.form) else { return None };
-    let is_holder = cluster.holder.as_ref() == Some(&applicant.identity.agent) || flags.rejoin == Rejoin::Any;
+    let is_holder = cluster.holder.as_ref() == Some(&applicant.identity.agent);
     let is_own = match errand(flags, request, applicant) {
         Errand::Bootstrap => is_holder,
-        Errand::Renewal => account == Some(&request.requester.uid) && (is_holder || cluster.holder.is_none()),
+        Errand::Renewal => {
+            account.is_some_and(|account| account.uid == request.requester.uid)
+                && (is_holder || cluster.holder.is_none())
+        }
     };
     (is_own && cluster.is_accepted && !cluster.is_deleted && *at >= cluster.created).then_some(applicant)
 }
 
-async fn answer(hub: &Hub, request: &Request, applicant: &Applicant) -> Result<()> {
+async fn answer(hub: &Hub, request: &Request, cluster: &Cluster, applicant: &Applicant) -> Result<()> {
     let (accounts, account) = (hub.api::<ServiceAccount>(), hub.account_of(&request.cluster));
     if hub.accounts.get(&account).is_none() {
-        let metadata = json!({ "name": account.name(), "labels": { CLUSTER_LABEL: account.name() } });
+        let metadata = json!({
+            "name": account.name(),
+            "labels": { CLUSTER_LABEL: account.name() },
+            "annotations": Account::annotations(cluster),
+        });
         let ticket = hub.accounts.ticket();
         let created = accounts
             .create(&account, &json!({ "metadata": metadata, "automountServiceAccountToken": false }))
             .await;
         // As text, so that someone else's account of this name is reported and not taken for a lost race.
         let created = created.map_err(|error| anyhow::anyhow!("{error}"))?;
-        hub.accounts.write_through(ticket, created, |it| it.metadata.uid.unwrap_or_default());
+        hub.accounts.write_through(ticket, created, Account::of);
     }
     let seconds = request.seconds.unwrap_or(u64::MAX).min(hub.flags.token_max_seconds.into());
     let reply =

@@ -1,6 +1,6 @@
 //! The roles and bindings that make up a cluster's access to the hub.
 
-use api::ocm::{CLUSTER_LABEL, group};
+use api::ocm::{CLUSTER_LABEL, Identity, group};
 use common::Key;
 use serde_json::{Value, json};
 
@@ -38,7 +38,7 @@ pub(super) struct Access {
 
 impl Access {
     /// A cluster that is not accepted may only see its own object, and so learn that.
-    pub(super) fn of(cluster: &str, is_accepted: bool, more_subjects: Vec<Value>) -> Self {
+    pub(super) fn of(cluster: &str, is_accepted: bool, subjects: &[Value]) -> Self {
         let own = |resource, verbs: &[&str]| json!({ "apiGroups": [CLUSTER_GROUP], "resources": [resource], "resourceNames": [cluster], "verbs": verbs });
         let rules = match is_accepted {
             false => vec![own("managedclusters", READ)],
@@ -53,9 +53,6 @@ impl Access {
                 own("managedclusters/status", WRITE),
             ],
         };
-        let groups = [group(cluster), format!("open-cluster-management:{cluster}")];
-        let groups = groups.map(|name| json!({ "apiGroup": RBAC_GROUP, "kind": "Group", "name": name }));
-        let subjects = [&groups[..], &more_subjects].concat();
         let bind = |kind, key, role: &str| {
             let role =
                 json!({ "apiGroup": RBAC_GROUP, "kind": "ClusterRole", "name": format!("{PREFIX}{role}") });
@@ -72,6 +69,17 @@ impl Access {
             work,
         }
     }
+}
+
+/// The user in the certificates of one agent.
+pub(super) fn agent_subject(cluster: &str, agent: &str) -> Value {
+    let user = Identity { cluster: cluster.to_owned(), agent: agent.to_owned() }.common_name();
+    json!({ "apiGroup": RBAC_GROUP, "kind": "User", "name": user })
+}
+
+/// The group in the certificates of all agents that have ever had the cluster's name.
+pub(super) fn group_subject(cluster: &str) -> Value {
+    json!({ "apiGroup": RBAC_GROUP, "kind": "Group", "name": group(cluster) })
 }
 
 /// The two roles that every cluster is bound to in its own namespace.

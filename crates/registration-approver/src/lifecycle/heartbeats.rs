@@ -5,7 +5,8 @@ use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use anyhow::Result;
-use api::ocm::{CLUSTER_LABEL, LEASE};
+use api::ocm::{CLUSTER_LABEL, CREDENTIAL_REPORT, LEASE, Validity};
+use common::metadata::annotation;
 use common::workqueue::Queue;
 use common::{Any, Cache, Clock, Collection, Key, Object, Selection, lock};
 use jiff::Timestamp;
@@ -17,10 +18,23 @@ use tokio::time::Instant;
 
 pub(super) struct Heartbeats {
     api: Collection,
-    /// Each Lease's `renewTime`.
-    leases: Cache<Option<Timestamp>>,
+    leases: Cache<LeaseSummary>,
     beats: Arc<Mutex<HashMap<Key, Beat>>>,
     clock: Clock,
+}
+
+struct LeaseSummary {
+    renew_time: Option<Timestamp>,
+    /// What the agent reported with that heartbeat.
+    credential: Option<Validity>,
+}
+
+impl LeaseSummary {
+    fn of(lease: Object<Any>) -> Self {
+        let renew_time = lease.spec["renewTime"].as_str().and_then(|time| time.parse().ok());
+        let report = annotation(&lease.metadata, CREDENTIAL_REPORT).zip(renew_time);
+        Self { renew_time, credential: report.and_then(|(report, time)| Validity::from_report(report, time)) }
+    }
 }
 
 #[derive(Clone, Copy)]
@@ -35,10 +49,11 @@ impl Heartbeats {
     pub(super) fn new(client: &Client, clock: Clock, queue: Queue) -> Self {
         let beats = Arc::new(Mutex::new(HashMap::new()));
         let (noted, now) = (beats.clone(), clock.clone());
-        let leases = Cache::new(move |key, old, new: Option<&Option<Timestamp>>| {
+        let leases = Cache::new(move |key, old: Option<&LeaseSummary>, new| {
+            let [old, new] = [old, new].map(|lease| lease.map(|lease| lease.renew_time));
             let cluster = Key::global(key.namespace());
             if let Some(renewed) = new.filter(|_| old != new) {
-                let skew = old.and(*renewed).map(|time| now.now().duration_since(time).unsigned_abs());
+                let skew = old.and(renewed).map(|time| now.now().duration_since(time).unsigned_abs());
                 lock(&noted).insert(cluster.clone(), Beat { seen: Instant::now(), skew });
             }
             queue.wake(cluster);
@@ -47,7 +62,7 @@ impl Heartbeats {
     }
 
     pub(super) async fn follow(&self) {
-        self.leases.follow_in(&self.api, &Selection::only(&Key::global(LEASE)), renewal).await;
+        self.leases.follow_in(&self.api, &Selection::only(&Key::global(LEASE)), LeaseSummary::of).await;
     }
 
     pub(super) async fn synced(&self) -> Result<(), String> {
@@ -59,14 +74,19 @@ impl Heartbeats {
         *lock(&self.beats).entry(cluster.clone()).or_insert(Beat { seen: Instant::now(), skew: None })
     }
 
+    pub(super) fn reported_credential(&self, cluster: &Key) -> Option<Validity> {
+        self.leases.get(&lease_of(cluster))?.credential
+    }
+
     /// Asks the API server, so that a watch that lags or has gone silent makes no cluster Unknown.
     pub(super) async fn is_silent(&self, cluster: &Key) -> Result<bool> {
         let key = lease_of(cluster);
         let (cached, ticket) = (self.leases.get(&key), self.leases.ticket());
         let Some(live) = self.api.read(&key).await? else { return Ok(true) };
-        let is_silent = cached.is_some_and(|cached| *cached == renewal(live.clone()));
+        let is_silent =
+            cached.is_some_and(|cached| cached.renew_time == LeaseSummary::of(live.clone()).renew_time);
         if !is_silent {
-            self.leases.write_through(ticket, live, renewal);
+            self.leases.write_through(ticket, live, LeaseSummary::of);
             // Its age is not known, so it says nothing of the agent's clock.
             lock(&self.beats).insert(cluster.clone(), Beat { seen: Instant::now(), skew: None });
         }
@@ -79,7 +99,7 @@ impl Heartbeats {
             let metadata = json!({ "name": LEASE, "labels": { CLUSTER_LABEL: cluster.name() } });
             let spec = json!({ "holderIdentity": LEASE, "renewTime": MicroTime(self.clock.now()) });
             let created = self.api.create(&key, &json!({ "metadata": metadata, "spec": spec })).await?;
-            self.leases.write_through(ticket, created, renewal);
+            self.leases.write_through(ticket, created, LeaseSummary::of);
         }
         Ok(())
     }
@@ -99,8 +119,4 @@ impl Heartbeats {
 
 fn lease_of(cluster: &Key) -> Key {
     Key::new(cluster.name(), LEASE)
-}
-
-fn renewal(lease: Object<Any>) -> Option<Timestamp> {
-    lease.spec["renewTime"].as_str()?.parse().ok()
 }

@@ -1,10 +1,11 @@
-//! The finalizers and taints that the hub keeps on a ManagedCluster.
+//! The finalizers, taints and annotations that the hub keeps on a ManagedCluster.
 
+use api::ocm::{FORMER_AGENTS, Validity};
 use common::conditions::api_time;
 use jiff::Timestamp;
-use serde_json::{Value, json};
+use serde_json::{Map, Value, json};
 
-use crate::cluster::Cluster;
+use crate::cluster::{Cluster, NOT_AFTER, NOT_BEFORE};
 
 /// The first is on every cluster, the second on those that have been accepted.
 pub(super) const FINALIZERS: [&str; 2] = [
@@ -15,16 +16,31 @@ const UNREACHABLE: &str = "cluster.open-cluster-management.io/unreachable";
 const UNAVAILABLE: &str = "cluster.open-cluster-management.io/unavailable";
 
 /// What is missing, if anything.
-pub(super) fn patch(cluster: &Cluster, now: Timestamp) -> Option<Value> {
+pub(super) fn patch(
+    cluster: &Cluster,
+    former_agents: &[String],
+    credential: Option<Validity>,
+    now: Timestamp,
+) -> Option<Value> {
     let mut finalizers = cluster.finalizers.clone();
     for wanted in &FINALIZERS[..=usize::from(cluster.is_accepted)] {
         if !finalizers.iter().any(|it| it == wanted) {
             finalizers.push((*wanted).to_owned());
         }
     }
+    let mut annotations = Map::new();
+    if former_agents != cluster.former_agents {
+        let list = (!former_agents.is_empty()).then(|| json!(former_agents).to_string());
+        annotations.insert(FORMER_AGENTS.to_owned(), json!(list));
+    }
+    if let Some(validity) = credential.filter(|_| credential != cluster.credential) {
+        annotations.insert(NOT_BEFORE.to_owned(), json!(validity.not_before.to_string()));
+        annotations.insert(NOT_AFTER.to_owned(), json!(validity.not_after.to_string()));
+    }
     let taints = taints(cluster, now);
-    (finalizers != cluster.finalizers || taints != cluster.taints)
-        .then(|| json!({ "metadata": { "finalizers": finalizers }, "spec": { "taints": taints } }))
+    let is_needed = finalizers != cluster.finalizers || taints != cluster.taints || !annotations.is_empty();
+    let metadata = json!({ "finalizers": finalizers, "annotations": annotations });
+    is_needed.then(|| json!({ "metadata": metadata, "spec": { "taints": taints } }))
 }
 
 /// Open Cluster Management's webhook refuses a new taint that has a time, and adds one itself. So a taint goes

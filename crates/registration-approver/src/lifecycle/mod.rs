@@ -1,34 +1,40 @@
 //! Gives an accepted cluster its access, says whether it is heard from, and takes the access away again.
 
 mod access;
+mod expiry;
 mod heartbeats;
 mod marks;
+mod namespaces;
 mod rbac;
 mod removal;
 
 use std::sync::Arc;
+use std::time::Duration;
 
 use anyhow::{Result, ensure};
-use api::ocm::{AVAILABLE, CLUSTER_LABEL, HUB_ACCEPTED, cluster_name};
+use api::ocm::{AVAILABLE, CLUSTER_LABEL, HUB_ACCEPTED, Validity, cluster_name};
 use common::conditions::Shared;
-use common::metadata::label;
 use common::workqueue::{Next, Queue};
-use common::{Any, ApiError, Cache, Key, Object, Selection};
+use common::{ApiError, Key};
 use futures::future::join_all;
-use k8s_openapi::api::core::v1::Namespace;
-use serde_json::json;
+use serde_json::{Value, json};
 use tracing::info;
 
-use self::access::{Access, Part, shared_roles};
+use self::access::{Access, Part, agent_subject, group_subject, shared_roles};
 use self::heartbeats::Heartbeats;
 use self::rbac::Rbac;
 use crate::approver::{Aggregated, Approver};
 use crate::cluster::Cluster;
+use crate::holders::Holders;
 use crate::hub::Hub;
 
 const CLOCK_SYNCED: &str = "ManagedClusterConditionClockSynced";
 /// How many heartbeats may be missed, and by how many periods a clock may be off.
 const GRACE_PERIODS: u32 = 5;
+/// No watch shows the deletion of a namespace that lacks the cluster label.
+const NAMESPACE_POLL: Duration = Duration::from_secs(30);
+/// A wait for a time on the wall clock is cut into pieces, since that clock can be set meanwhile.
+const LONGEST_WAIT: Duration = Duration::from_secs(3600);
 
 pub(crate) struct Lifecycle {
     hub: Arc<Hub>,
@@ -36,20 +42,16 @@ pub(crate) struct Lifecycle {
     rbac: Rbac,
     shared_roles: [Part; 2],
     heartbeats: Heartbeats,
-    /// Those that are labelled as a cluster's.
-    namespaces: Cache<Home>,
 }
 
-struct Home {
-    has_own_label: bool,
-    is_terminating: bool,
-}
-
-impl Home {
-    fn of(Object { metadata, .. }: Object<Any>) -> Self {
-        let has_own_label = label(&metadata, CLUSTER_LABEL) == metadata.name.as_deref();
-        Self { has_own_label, is_terminating: metadata.deletion_timestamp.is_some() }
-    }
+/// What has become of a cluster's access.
+enum Outcome {
+    /// It has never been accepted.
+    Undecided,
+    Denied,
+    Granted,
+    /// It is accepted, but the namespace of its name exists for another purpose.
+    NamespaceInUse,
 }
 
 impl Lifecycle {
@@ -57,27 +59,18 @@ impl Lifecycle {
         Self {
             rbac: Rbac::new(&hub.client, &queue),
             shared_roles: shared_roles(),
-            heartbeats: Heartbeats::new(&hub.client, hub.clock.clone(), queue.clone()),
-            namespaces: Cache::new(move |key, _, _| queue.wake(key.clone())),
+            heartbeats: Heartbeats::new(&hub.client, hub.clock.clone(), queue),
             hub,
             approver,
         }
     }
 
     pub(crate) async fn follow(&self) {
-        let (api, ours) = (
-            self.hub.api::<Namespace>(),
-            Selection { labels: CLUSTER_LABEL.to_owned(), ..Selection::default() },
-        );
-        tokio::join!(
-            self.rbac.follow(),
-            self.heartbeats.follow(),
-            self.namespaces.follow_in(&api, &ours, Home::of)
-        );
+        tokio::join!(self.rbac.follow(), self.heartbeats.follow());
     }
 
     pub(crate) async fn synced(&self) -> Result<(), String> {
-        tokio::try_join!(self.rbac.synced(), self.heartbeats.synced(), self.namespaces.synced()).map(drop)
+        tokio::try_join!(self.rbac.synced(), self.heartbeats.synced()).map(drop)
     }
 
     pub(crate) async fn pass(self: Arc<Self>, key: Key) -> Result<Next> {
@@ -92,58 +85,91 @@ impl Lifecycle {
     }
 
     async fn keep(&self, key: &Key, mut cluster: Arc<Cluster>) -> Result<Next> {
-        let access = Access::of(key.name(), cluster.is_accepted, self.approver.subjects(key));
+        if self.remove_predecessor(key, &cluster).await? {
+            return Ok(Next::OnChange);
+        }
+        let holders = self.hub.holders_of(key, &cluster);
+        let subjects = self.subjects(key, &cluster, &holders);
+        let access = Access::of(key.name(), cluster.is_accepted, &subjects);
         let is_denied = !cluster.is_accepted && (cluster.is_denied() || self.rbac.exists(&access.role));
         if is_denied {
             self.revoke(key, &access).await?;
         }
-        if let Some(patch) = marks::patch(&cluster, self.hub.clock.now()) {
+        // A failure here is retried, but must not keep the bindings from following the holder.
+        let recorded = self.record_holders(key, &cluster).await;
+        let credential = self.credential(key, &cluster, &holders);
+        if let Some(patch) = marks::patch(&cluster, &holders.former, credential, self.hub.clock.now()) {
             cluster = self.hub.update_cluster(key, &cluster, None, patch).await?;
         }
-        let granted = if cluster.is_accepted { self.grant(key, &access).await } else { Ok(()) };
+        let outcome = match (cluster.is_accepted, is_denied) {
+            (true, _) => self.grant(key, &holders, &subjects).await,
+            (false, true) => Ok(Outcome::Denied),
+            (false, false) => Ok(Outcome::Undecided),
+        };
 
         let (mut conditions, now) = (cluster.conditions.clone(), self.hub.clock.now());
-        let mut say =
-            |status, reason, message: &str| conditions.set(HUB_ACCEPTED, status, reason, message, now);
-        match &granted {
-            Ok(()) if cluster.is_accepted => say("True", "HubClusterAdminAccepted", "Accepted by the hub"),
-            Ok(()) if is_denied => say("False", "HubClusterAdminDenied", "Denied by the hub"),
-            // False stops the agent, which a passing fault of the API server must not.
-            Err(error) if error.downcast_ref().is_none_or(ApiError::is_refusal) => {
-                say("False", "Error", &format!("{error:#}"))
-            }
-            _ => {}
+        if let Some((status, reason, message)) = acceptance(key, &outcome, !subjects.is_empty()) {
+            conditions.set(HUB_ACCEPTED, status, reason, &message, now);
         }
-        let next = self.judge_heartbeats(key, &cluster, &mut conditions).await?;
+        let expiry_changes =
+            credential.and_then(|validity| expiry::set_condition(&mut conditions, validity, now));
+        let waits = [
+            self.judge_heartbeats(key, &cluster, &mut conditions).await?,
+            expiry_changes.map(|time| time.duration_since(now).unsigned_abs().min(LONGEST_WAIT)),
+            matches!(outcome, Ok(Outcome::NamespaceInUse)).then_some(NAMESPACE_POLL),
+        ];
         if conditions != cluster.conditions {
             self.write_conditions(key, &cluster, conditions).await?;
         }
-        granted.map(|()| next)
+        outcome?;
+        recorded?;
+        Ok(waits.into_iter().flatten().min().map_or(Next::OnChange, Next::After))
     }
 
-    async fn grant(&self, key: &Key, access: &Access) -> Result<()> {
-        let home = self.namespaces.get(key);
-        if home.as_ref().is_none_or(|home| !home.has_own_label) {
-            let (ticket, body) = (
-                self.namespaces.ticket(),
-                json!({ "metadata": { "labels": { CLUSTER_LABEL: key.name() } } }),
-            );
-            let written = self.hub.api::<Namespace>().apply(key, crate::PROGRAM, body).await?;
-            self.namespaces.write_through(ticket, written, Home::of);
+    /// Whom the cluster's bindings name. Every certificate that was ever issued for the cluster's name is in its
+    /// group, so that is never added. A cluster that joined through a binding to the group, as under Open Cluster
+    /// Management's hub, keeps it until a renewal or an approval shows who its holder is.
+    fn subjects(&self, key: &Key, cluster: &Cluster, holders: &Holders) -> Vec<Value> {
+        let name = key.name();
+        let is_bound_to_group = || self.rbac.binds_group(&Access::of(name, false, &[]).binding);
+        let certificates = match &holders.current {
+            Some(agent) => Some(agent_subject(name, agent)),
+            None => (cluster.has_joined() && is_bound_to_group()).then(|| group_subject(name)),
+        };
+        certificates.into_iter().chain(self.approver.subjects(key)).collect()
+    }
+
+    fn credential(&self, key: &Key, cluster: &Cluster, holders: &Holders) -> Option<Validity> {
+        let requests = self.hub.requests_of(key);
+        let issued = requests
+            .iter()
+            .filter(|request| holders.current.is_some() && request.agent() == holders.current.as_deref())
+            .filter_map(|request| request.certificate);
+        expiry::in_use(self.heartbeats.reported_credential(key), issued, cluster.credential)
+    }
+
+    async fn grant(&self, key: &Key, holders: &Holders, subjects: &[Value]) -> Result<Outcome> {
+        let access = Access::of(key.name(), true, subjects);
+        if !self.ensure_namespace(key, holders, &access).await? {
+            // The agent may read its ManagedCluster, and so learn why it has no access.
+            let Access { role, binding, .. } = Access::of(key.name(), false, subjects);
+            self.rbac.ensure(&role).await?;
+            self.rbac.ensure(&binding).await?;
+            return Ok(Outcome::NamespaceInUse);
         }
-        let is_terminating = self.namespaces.get(key).is_some_and(|home| home.is_terminating);
+        self.ensure_shared_roles().await?;
+        self.rbac.ensure(&access.role).await?;
+        self.rbac.ensure(&access.binding).await?;
+        let is_terminating = self.hub.namespace_of(key).is_some_and(|namespace| namespace.is_terminating);
         // The namespace cannot go before the work agent has wound up, which needs this binding.
         if is_terminating && self.list(key, removal::WORKS).await?.is_empty() {
             self.rbac.remove(&access.work).await?;
         }
         ensure!(!is_terminating, "namespace {key} is being deleted; it is made again once it has gone");
-        self.ensure_shared_roles().await?;
-        self.rbac.ensure(&access.role).await?;
-        let bindings = join_all(
-            [&access.binding, &access.registration, &access.work].map(|part| self.rbac.ensure(part)),
-        );
+        let bindings = join_all([&access.registration, &access.work].map(|part| self.rbac.ensure(part)));
         let (bound, lease) = tokio::join!(bindings, self.heartbeats.ensure(key));
-        bound.into_iter().chain([lease]).collect()
+        bound.into_iter().chain([lease]).collect::<Result<()>>()?;
+        Ok(Outcome::Granted)
     }
 
     async fn ensure_shared_roles(&self) -> Result<()> {
@@ -165,10 +191,15 @@ impl Lifecycle {
         steps.into_iter().collect()
     }
 
-    /// Returns when the cluster will be overdue.
-    async fn judge_heartbeats(&self, key: &Key, cluster: &Cluster, conditions: &mut Shared) -> Result<Next> {
+    /// Returns how long it is until the cluster is overdue.
+    async fn judge_heartbeats(
+        &self,
+        key: &Key,
+        cluster: &Cluster,
+        conditions: &mut Shared,
+    ) -> Result<Option<Duration>> {
         if conditions.status(HUB_ACCEPTED).is_none() {
-            return Ok(Next::OnChange);
+            return Ok(None);
         }
         let (beat, grace, now) =
             (self.heartbeats.last(key), cluster.period * GRACE_PERIODS, self.hub.clock.now());
@@ -188,7 +219,7 @@ impl Lifecycle {
             None => {}
         }
         match grace.checked_sub(beat.seen.elapsed()) {
-            Some(left) => return Ok(Next::After(left)),
+            Some(left) => return Ok(Some(left)),
             None if conditions.status(AVAILABLE) == Some("Unknown") => {}
             None if self.heartbeats.is_silent(key).await? => {
                 conditions.set(
@@ -199,9 +230,9 @@ impl Lifecycle {
                     now,
                 );
             }
-            None => return Ok(Next::After(grace)),
+            None => return Ok(Some(grace)),
         }
-        Ok(Next::OnChange)
+        Ok(None)
     }
 
     async fn write_conditions(&self, key: &Key, cluster: &Cluster, conditions: Shared) -> Result<()> {
@@ -216,4 +247,35 @@ impl Lifecycle {
         }
         Ok(())
     }
+}
+
+/// The status, reason and message of the condition `HubAcceptedManagedCluster`, unless that is to stay as it is.
+fn acceptance(
+    cluster: &Key,
+    outcome: &Result<Outcome>,
+    has_agent: bool,
+) -> Option<(&'static str, &'static str, String)> {
+    Some(match outcome {
+        Ok(Outcome::Undecided) => return None,
+        Ok(Outcome::Denied) => ("False", "HubClusterAdminDenied", "Denied by the hub".to_owned()),
+        Ok(Outcome::Granted) if has_agent => {
+            ("True", "HubClusterAdminAccepted", "Accepted by the hub".to_owned())
+        }
+        Ok(Outcome::Granted) => {
+            let message = "Accepted by the hub. No agent has access until its request is approved";
+            ("True", "HubClusterAdminAccepted", message.to_owned())
+        }
+        Ok(Outcome::NamespaceInUse) => {
+            let message = format!(
+                "Namespace {cluster} exists and is not this cluster's. Join under another name, or give the \
+                 namespace to the cluster: kubectl label namespace {cluster} --overwrite {CLUSTER_LABEL}={cluster}"
+            );
+            ("False", "NamespaceInUse", message)
+        }
+        Err(error) if error.downcast_ref().is_none_or(ApiError::is_refusal) => {
+            ("False", "Error", format!("{error:#}"))
+        }
+        // False stops the agent, which a passing fault of the API server must not.
+        Err(_) => return None,
+    })
 }

@@ -12,7 +12,7 @@ use k8s_openapi::api::rbac::v1::{ClusterRole, ClusterRoleBinding, RoleBinding};
 use kube::Client;
 use serde_json::{Value, json};
 
-use super::access::{Part, WORK_FINALIZER, owner};
+use super::access::{Part, WORK_FINALIZER, group_subject, owner};
 
 pub(super) struct Rbac {
     /// In the order of [`Kind`](super::access::Kind).
@@ -22,6 +22,8 @@ pub(super) struct Rbac {
 
 struct Found {
     digest: u64,
+    /// Whether it binds the group of the cluster in its label.
+    binds_group: bool,
     version: Option<String>,
     is_deleted: bool,
     finalizers: Vec<String>,
@@ -53,7 +55,12 @@ impl Rbac {
 
     fn summarise(&self, Object { metadata, rules, subjects, role_ref, .. }: Object<Any>) -> Found {
         let is_held = metadata.finalizers.iter().flatten().any(|it| it == WORK_FINALIZER);
+        let group = label(&metadata, CLUSTER_LABEL).map(group_subject);
         Found {
+            binds_group: subjects
+                .as_array()
+                .zip(group)
+                .is_some_and(|(subjects, group)| subjects.contains(&group)),
             digest: self.digest([&rules, &subjects, &role_ref], label(&metadata, CLUSTER_LABEL), is_held),
             is_deleted: metadata.deletion_timestamp.is_some(),
             version: metadata.resource_version,
@@ -62,11 +69,19 @@ impl Rbac {
     }
 
     fn digest(&self, content: [&Value; 3], cluster: Option<&str>, is_held: bool) -> u64 {
+        // The API server leaves out a list that is empty.
+        let content =
+            content.map(|field| field.as_array().is_none_or(|list| !list.is_empty()).then_some(field));
+        let content = content.map(|field| field.unwrap_or(&Value::Null));
         self.hasher.hash_one((content, cluster, is_held))
     }
 
     pub(super) fn exists(&self, part: &Part) -> bool {
         self.kinds[part.kind as usize].1.get(&part.key).is_some()
+    }
+
+    pub(super) fn binds_group(&self, part: &Part) -> bool {
+        self.kinds[part.kind as usize].1.get(&part.key).is_some_and(|found| found.binds_group)
     }
 
     pub(super) async fn ensure(&self, part: &Part) -> Result<()> {

@@ -24,8 +24,7 @@ const POLL: Duration = Duration::from_secs(2);
 
 impl Lifecycle {
     pub(super) async fn remove(&self, key: &Key, cluster: &Cluster) -> Result<Next> {
-        let (access, mut conditions) =
-            (Access::of(key.name(), false, Vec::new()), cluster.conditions.clone());
+        let (access, mut conditions) = (Access::of(key.name(), false, &[]), cluster.conditions.clone());
         for part in [&access.binding, &access.role, &access.registration] {
             self.rbac.remove(part).await?;
         }
@@ -34,6 +33,7 @@ impl Lifecycle {
             self.rbac.remove(&access.work).await?;
             self.approver.cleanup(key).await?;
         }
+        self.record_holders(key, cluster).await?;
         let swept = self.sweep(key).await;
         let (status, reason, message) = match &swept {
             Ok(None) => ("True", "NoResource", "Nothing is left to delete".to_owned()),
@@ -50,7 +50,9 @@ impl Lifecycle {
         }
         self.rbac.remove(&access.work).await?;
         self.approver.cleanup(key).await?;
-        self.heartbeats.remove(key).await?;
+        if self.hub.namespace_of(key).is_some() {
+            self.heartbeats.remove(key).await?;
+        }
         self.release(key, cluster).await
     }
 
@@ -71,7 +73,7 @@ impl Lifecycle {
     /// Removes what is left of a cluster that went without its finalizers.
     pub(super) async fn remove_orphans(&self, key: &Key) -> Result<Next> {
         self.heartbeats.forget(key);
-        let Access { role, binding, registration, work } = Access::of(key.name(), false, Vec::new());
+        let Access { role, binding, registration, work } = Access::of(key.name(), false, &[]);
         let parts = [binding, role, registration, work];
         let has_any =
             parts.iter().any(|part| self.rbac.exists(part)) || !self.approver.subjects(key).is_empty();
@@ -84,10 +86,31 @@ impl Lifecycle {
         Ok(Next::OnChange)
     }
 
+    /// Removes what is left of an earlier cluster of this name, which went without its finalizers while no approver
+    /// was running. Returns true until the watch shows that gone.
+    pub(super) async fn remove_predecessor(&self, key: &Key, cluster: &Cluster) -> Result<bool> {
+        let namespace = self.hub.namespace_of(key);
+        let recorded = namespace.as_ref().and_then(|namespace| namespace.holders.as_ref());
+        if recorded.is_none_or(|holders| holders.cluster_uid == cluster.uid) {
+            return Ok(false);
+        }
+        let Access { role, binding, registration, work } = Access::of(key.name(), false, &[]);
+        if !self.rbac.exists(&role) {
+            self.record_holders(key, cluster).await?;
+            return Ok(false);
+        }
+        for part in [&binding, &registration, &work] {
+            self.rbac.remove(part).await?;
+        }
+        self.heartbeats.remove(key).await?;
+        self.rbac.remove(&role).await?;
+        Ok(true)
+    }
+
     /// Deletes the next batch from the cluster's namespace, and says what it is waiting for.
     async fn sweep(&self, key: &Key) -> Result<Option<String>, ApiError> {
         // Anyone with a bootstrap credential can name a cluster after a namespace that is in other use.
-        if self.namespaces.get(key).is_none_or(|home| !home.has_own_label) {
+        if self.hub.namespace_of(key).is_none() {
             return Ok(None);
         }
         let listed =

@@ -117,6 +117,27 @@ KubetrustClustersUnavailable:
       given:
         'registration_clusters{availability="True"}': '9x20'
         'registration_clusters{availability="False"}': '0x20'
+KubetrustClusterRenewalFailing:
+  fires:
+    - {at: 15m, given: {'registration_cluster_renewal_failing{managed_cluster="prod"}': '1x20'}}
+  quiet:
+    - {at: 14m, given: {'registration_cluster_renewal_failing{managed_cluster="prod"}': '1x20'}}
+    - {at: 20m, given: {'registration_cluster_renewal_failing{managed_cluster="prod"}': '0x20'}}
+KubetrustClusterCredentialExpiring:
+  fires:
+    - at: 92m
+      given:
+        'registration_cluster_credential_start_timestamp_seconds{managed_cluster="prod"}': '-300x130'
+        'registration_cluster_credential_expiration_timestamp_seconds{managed_cluster="prod"}': '6000x130'
+    - at: 120m
+      given:
+        'registration_cluster_credential_start_timestamp_seconds{managed_cluster="prod"}': '-300x130'
+        'registration_cluster_credential_expiration_timestamp_seconds{managed_cluster="prod"}': '6000x130'
+  quiet:
+    - at: 90m
+      given:
+        'registration_cluster_credential_start_timestamp_seconds{managed_cluster="prod"}': '-300x130'
+        'registration_cluster_credential_expiration_timestamp_seconds{managed_cluster="prod"}': '6000x130'
 KubetrustKeyVaultIngressDown:
   fires:
     - {at: 10m, given: {'kubetrust_leader{job="keyvault-ingress", pod="a"}': '0x20'}}

@@ -20,7 +20,7 @@ const OWNERS: [(&str, &str); 9] = [
     ("kubetrust_", "cert-controller"),
     ("kubelet_", "kubelet-podcert-agent"),
     ("podcert_", "kubelet-podcert-agent"),
-    ("registration_clusters", "registration-approver"),
+    ("registration_cluster", "registration-approver"),
     ("registration_requests", "registration-approver"),
     ("registration_", "registration-agent"),
     ("keyvault_", "keyvault-ingress"),

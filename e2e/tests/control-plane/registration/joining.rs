@@ -70,12 +70,15 @@ async fn a_listed_users_cluster_joins_and_gets_its_objects_on_the_hub() -> Resul
     for it in metadata {
         assert_eq!(json!(it.labels)[CLUSTER_LABEL], "first", "{:?}", it.name);
     }
+    let holder = format!("{PREFIX}:first:{}", cluster.annotations()[HOLDER]);
     for it in subjects {
-        let mut groups: Vec<_> =
-            it.unwrap().into_iter().filter(|it| it.kind == "Group").map(|it| it.name).collect();
-        groups.sort();
-        assert_eq!(groups, ["open-cluster-management:first", "system:open-cluster-management:first"]);
+        assert_eq!(
+            json!(it),
+            json!([{ "apiGroup": "rbac.authorization.k8s.io", "kind": "User", "name": holder }])
+        );
     }
+    scene.cluster.shows_expiry_of(&scene.agent.files().await?["tls.crt"]).await?;
+    scene.cluster.condition("ClusterCredentialCurrent", "True").await?;
     Ok(())
 }
 

@@ -1,16 +1,16 @@
 //! Clusters that are denied or deleted.
 
 use anyhow::{Result, ensure};
-use e2e::registration::{ACCEPTED, AVAILABLE, CLUSTER_LABEL, managed_clusters};
+use e2e::registration::{ACCEPTED, AVAILABLE, CLUSTER_LABEL, Cluster, managed_clusters};
 use e2e::{eventually, manifests};
 use k8s_openapi::api::coordination::v1::Lease;
 use k8s_openapi::api::core::v1::Namespace;
 use k8s_openapi::api::rbac::v1::{ClusterRole, ClusterRoleBinding, RoleBinding};
-use kube::api::ListParams;
+use kube::api::{ListParams, PostParams};
 use kube::{Api, ResourceExt};
 use serde_json::json;
 
-use super::scene::{PERIOD, ROLE, Scene, work_access};
+use super::scene::{HOLDER, PERIOD, ROLE, Scene, work_access};
 
 /// Applies a ManifestWork with these finalizers.
 async fn apply_work(scene: &Scene, finalizers: &[&str]) -> Result<()> {
@@ -90,7 +90,7 @@ async fn a_deleted_cluster_keeps_its_work_access_until_its_manifest_works_are_go
 }
 
 #[tokio::test]
-async fn a_running_agent_resumes_when_its_deleted_cluster_is_restored() -> Result<()> {
+async fn a_running_agent_resumes_when_its_deleted_cluster_is_restored_with_its_holder() -> Result<()> {
     let scene = Scene::new("restored").await?;
     let program = scene.join().await?;
     let before = scene.agent.files().await?;
@@ -103,7 +103,10 @@ async fn a_running_agent_resumes_when_its_deleted_cluster_is_restored() -> Resul
     only_the_namespace_is_left(&scene).await?;
 
     // This would fail if the agent had brought the cluster back itself.
-    scene.cluster.create(json!({ "hubAcceptsClient": true, "leaseDurationSeconds": PERIOD })).await?;
+    let mut backup =
+        Cluster::manifest("restored", json!({ "hubAcceptsClient": true, "leaseDurationSeconds": PERIOD }))?;
+    backup.annotations_mut().insert(HOLDER.to_owned(), before["agent-name"].clone());
+    managed_clusters(&scene.cluster.client).create(&PostParams::default(), &backup).await?;
     program.wait_until_ready().await?;
     scene.stays_available().await?;
     assert!(scene.agent.files().await? == before, "the Secret has changed");
@@ -169,4 +172,38 @@ async fn access_goes_even_if_the_clusters_finalizers_are_forced() -> Result<()> 
     let patch = r#"{"metadata":{"finalizers":null}}"#;
     scene.hub.plane.kubectl(&["patch", "managedcluster", "forced", "--type=merge", "-p", patch]).await?;
     bindings(&scene, &[]).await
+}
+
+#[tokio::test]
+async fn a_namespace_in_other_use_is_untouched_by_acceptance_and_deletion_until_it_is_labelled() -> Result<()>
+{
+    let scene = Scene::new("billing").await?;
+    let (plane, cluster) = (&scene.hub.plane, &scene.cluster);
+    plane.kubectl(&["create", "namespace", "billing"]).await?;
+    apply_work(&scene, &[]).await?;
+    let namespaces = Api::<Namespace>::all(cluster.client.clone());
+    let before = namespaces.get("billing").await?;
+    cluster.create(json!({ "hubAcceptsClient": true })).await?;
+    let program = scene.agent.spawn().await?;
+    assert_eq!(cluster.condition(ACCEPTED, "False").await?["reason"], "NamespaceInUse");
+    program.wait_until_unready(ACCEPTED).await?;
+    work_access(&scene.as_agent().await?, "billing", false).await?;
+    program.kill()?;
+
+    cluster.delete().await?;
+    only_the_namespace_is_left(&scene).await?;
+    assert_eq!(namespaces.get("billing").await?, before);
+    plane.kubectl(&["get", "manifestwork", "app", "--namespace", "billing"]).await?;
+
+    cluster.create(json!({ "hubAcceptsClient": true })).await?;
+    cluster.condition(ACCEPTED, "False").await?;
+    plane.kubectl(&["label", "namespace", "billing", &format!("{CLUSTER_LABEL}=billing")]).await?;
+    cluster.condition(ACCEPTED, "True").await?;
+
+    plane.kubectl(&["label", "namespace", "billing", &format!("{CLUSTER_LABEL}-")]).await?;
+    eventually("the label of a namespace that the cluster has is put back", || async {
+        ensure!(namespaces.get("billing").await?.labels().contains_key(CLUSTER_LABEL), "it is missing");
+        Ok(())
+    })
+    .await
 }

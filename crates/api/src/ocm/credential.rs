@@ -1,0 +1,58 @@
+//! How an agent tells the hub which credential it is using.
+
+use jiff::Timestamp;
+use serde_json::{Value, json};
+
+/// The annotation of a cluster's Lease in which each heartbeat reports the [`Validity`] of its credential.
+pub const CREDENTIAL_REPORT: &str = "kubetrust.io/credential";
+
+/// The time in which a certificate or token is valid.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Validity {
+    /// When it starts.
+    pub not_before: Timestamp,
+    /// When it expires.
+    pub not_after: Timestamp,
+}
+
+impl Validity {
+    /// Reads two RFC 3339 times.
+    pub fn parse(not_before: &str, not_after: &str) -> Option<Self> {
+        Some(Self { not_before: not_before.parse().ok()?, not_after: not_after.parse().ok()? })
+    }
+
+    /// The value of [`CREDENTIAL_REPORT`] for a heartbeat at `renew_time`.
+    pub fn to_report(self, renew_time: Timestamp) -> String {
+        let report = json!({
+            "notBefore": self.not_before.to_string(),
+            "notAfter": self.not_after.to_string(),
+            "heartbeat": renew_time.as_second(),
+        });
+        report.to_string()
+    }
+
+    /// Reads a report, unless it is from an earlier heartbeat than `renew_time`. Open Cluster Management's agent
+    /// renews the Lease without removing what its predecessor reported.
+    pub fn from_report(report: &str, renew_time: Timestamp) -> Option<Self> {
+        let report: Value = serde_json::from_str(report).ok()?;
+        let validity = Self::parse(report["notBefore"].as_str()?, report["notAfter"].as_str()?)?;
+        (report["heartbeat"] == renew_time.as_second()).then_some(validity)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_report_counts_only_for_its_own_heartbeat() {
+        let at = |second| Timestamp::from_second(second).unwrap();
+        let validity = Validity { not_before: at(0), not_after: at(900) };
+        let report = validity.to_report(at(60));
+        assert_eq!(Validity::from_report(&report, at(60)), Some(validity));
+        assert_eq!(Validity::from_report(&report, at(120)), None);
+        for damaged in ["", "[]", r#"{"notBefore":"soon","notAfter":1,"heartbeat":60}"#] {
+            assert_eq!(Validity::from_report(damaged, at(60)), None);
+        }
+    }
+}

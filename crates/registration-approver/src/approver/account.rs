@@ -1,0 +1,89 @@
+//! What the approver keeps of a cluster's ServiceAccount under the `token` driver.
+
+use api::ocm::HOLDER;
+use common::metadata::annotation;
+use common::{Any, Object};
+use jiff::Timestamp;
+use serde_json::{Value, json};
+
+use crate::cluster::Cluster;
+
+const CLUSTER_UID: &str = "kubetrust.io/cluster-uid";
+
+#[derive(Default)]
+pub(crate) struct Account {
+    pub(super) uid: String,
+    pub(super) version: String,
+    created: Timestamp,
+    /// The ManagedCluster and the agent that its tokens were issued to, unless it predates these annotations.
+    cluster_uid: Option<String>,
+    agent: Option<String>,
+}
+
+impl Account {
+    pub(crate) fn of(Object { metadata, .. }: Object<Any>) -> Self {
+        Self {
+            cluster_uid: annotation(&metadata, CLUSTER_UID).map(str::to_owned),
+            agent: annotation(&metadata, HOLDER).map(str::to_owned),
+            created: metadata.creation_timestamp.map(|time| time.0).unwrap_or_default(),
+            version: metadata.resource_version.unwrap_or_default(),
+            uid: metadata.uid.unwrap_or_default(),
+        }
+    }
+
+    /// False if its tokens went to an earlier cluster of the same name, or to a holder that has been replaced.
+    pub(super) fn belongs_to(&self, cluster: &Cluster) -> bool {
+        let is_same_cluster = match &self.cluster_uid {
+            Some(uid) => *uid == cluster.uid,
+            None => self.created >= cluster.created || cluster.has_joined(),
+        };
+        let is_same_agent = self.agent.is_none() || cluster.holder.is_none() || self.agent == cluster.holder;
+        is_same_cluster && is_same_agent
+    }
+
+    pub(super) fn lacks_annotations(&self, cluster: &Cluster) -> bool {
+        self.cluster_uid.is_none() || (self.agent.is_none() && cluster.holder.is_some())
+    }
+
+    /// The annotations that tie an account to `cluster` and its holder.
+    pub(super) fn annotations(cluster: &Cluster) -> Value {
+        let mut annotations = json!({ CLUSTER_UID: cluster.uid });
+        if let Some(holder) = &cluster.holder {
+            annotations[HOLDER] = json!(holder);
+        }
+        annotations
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn an_account_belongs_to_one_cluster_and_one_holder() {
+        let at = |second| Timestamp::from_second(second).unwrap();
+        let text = |text: Option<&str>| text.map(str::to_owned);
+        for (cluster_uid, agent, created, holder, expected) in [
+            (Some("1"), Some("a"), 20, Some("a"), true),
+            (Some("1"), Some("a"), 20, None, true),
+            (Some("1"), Some("a"), 20, Some("b"), false),
+            (Some("0"), Some("a"), 20, Some("a"), false),
+            (None, None, 20, Some("a"), true),
+            (None, None, 5, Some("a"), false),
+        ] {
+            let cluster =
+                Cluster { uid: "1".into(), created: at(10), holder: text(holder), ..Cluster::default() };
+            let account = Account {
+                cluster_uid: text(cluster_uid),
+                agent: text(agent),
+                created: at(created),
+                ..Account::default()
+            };
+            assert_eq!(
+                account.belongs_to(&cluster),
+                expected,
+                "{cluster_uid:?} {agent:?} {created} {holder:?}"
+            );
+        }
+    }
+}

@@ -1,0 +1,83 @@
+//! Which agent holds a cluster's name, and which agents held it before.
+//!
+//! Kubernetes cannot revoke a client certificate, so access is bound to the user name in the holder's certificate,
+//! and the name of a former holder is never given access again by an approval. The record is kept on the cluster's
+//! namespace, which outlasts the ManagedCluster.
+
+use serde::{Deserialize, Serialize};
+
+use crate::cluster::Cluster;
+
+/// The annotation of a cluster's namespace that holds its [`Holders`] as JSON.
+pub(crate) const HOLDERS: &str = "kubetrust.io/holders";
+/// With names of the longest kind, this many take a quarter of the room that an object has for annotations.
+const MAX_FORMER: usize = 250;
+
+#[derive(Clone, Debug, Default, PartialEq, Deserialize, Serialize)]
+#[serde(default)]
+pub(crate) struct Holders {
+    /// The ManagedCluster that `current` belongs to.
+    #[serde(rename = "clusterUID")]
+    pub(crate) cluster_uid: String,
+    pub(crate) current: Option<String>,
+    /// Oldest first.
+    pub(crate) former: Vec<String>,
+}
+
+impl Holders {
+    /// Brings the `recorded` holders up to date with `cluster`. An edit that merely drops the cluster's annotation,
+    /// such as `kubectl replace`, does not change the holder.
+    pub(crate) fn of(cluster: &Cluster, recorded: Option<&Self>) -> Self {
+        let Self { cluster_uid, current: previous, mut former } = recorded.cloned().unwrap_or_default();
+        let remembered = previous.clone().filter(|_| cluster_uid == cluster.uid);
+        let current = cluster.holder.clone().or(remembered);
+        former.extend(previous);
+        former.retain(|agent| Some(agent) != current.as_ref());
+        former.drain(..former.len().saturating_sub(MAX_FORMER));
+        Self { cluster_uid: cluster.uid.clone(), current, former }
+    }
+
+    pub(crate) fn is_former(&self, agent: &str) -> bool {
+        self.former.iter().any(|former| former == agent)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn cluster(uid: &str, holder: Option<&str>) -> Cluster {
+        Cluster { uid: uid.to_owned(), holder: holder.map(str::to_owned), ..Cluster::default() }
+    }
+
+    #[test]
+    fn a_holder_becomes_a_former_one_when_it_is_replaced_or_its_cluster_is() {
+        let steps = [
+            ("created", "1", None, None, vec![]),
+            ("joined", "1", Some("a"), Some("a"), vec![]),
+            ("annotation dropped", "1", None, Some("a"), vec![]),
+            ("holder replaced", "1", Some("b"), Some("b"), vec!["a"]),
+            ("name used again", "2", None, None, vec!["a", "b"]),
+            ("and again", "3", Some("c"), Some("c"), vec!["a", "b"]),
+            ("restored from a backup", "4", Some("c"), Some("c"), vec!["a", "b"]),
+            ("taken back by an administrator", "4", Some("a"), Some("a"), vec!["b", "c"]),
+        ];
+        let mut recorded = None;
+        for (step, uid, annotation, current, former) in steps {
+            let cluster = cluster(uid, annotation);
+            let holders = Holders::of(&cluster, recorded.as_ref());
+            assert_eq!(holders.current.as_deref(), current, "{step}");
+            assert_eq!(holders.former, former, "{step}");
+            assert_eq!(Holders::of(&cluster, Some(&holders)), holders, "{step}");
+            recorded = Some(holders);
+        }
+    }
+
+    #[test]
+    fn the_oldest_former_holders_are_forgotten_first() {
+        let last = (0..MAX_FORMER + 2).fold(Holders::default(), |recorded, number| {
+            Holders::of(&cluster("1", Some(&number.to_string())), Some(&recorded))
+        });
+        assert_eq!((last.former.len(), last.former[0].as_str()), (MAX_FORMER, "1"));
+    }
+}

@@ -1,0 +1,59 @@
+//! Creates a cluster's namespace, and records the cluster's holders on it.
+
+use anyhow::Result;
+use api::ocm::CLUSTER_LABEL;
+use common::Key;
+use k8s_openapi::api::core::v1::Namespace;
+use serde_json::json;
+
+use super::Lifecycle;
+use super::access::Access;
+use crate::cluster::Cluster;
+use crate::holders::{HOLDERS, Holders};
+use crate::namespace::NamespaceSummary;
+
+impl Lifecycle {
+    /// Returns false, and writes nothing, if a namespace of this name exists for another purpose.
+    pub(super) async fn ensure_namespace(
+        &self,
+        key: &Key,
+        holders: &Holders,
+        access: &Access,
+    ) -> Result<bool> {
+        if self.hub.namespace_of(key).is_some() {
+            return Ok(true);
+        }
+        let (api, ticket) = (self.hub.api::<Namespace>(), self.hub.namespaces.ticket());
+        let labels = json!({ CLUSTER_LABEL: key.name() });
+        let written = match self.hub.read_namespace(key).await? {
+            None => {
+                let annotations = json!({ HOLDERS: serde_json::to_string(holders)? });
+                let metadata = json!({ "name": key.name(), "labels": labels, "annotations": annotations });
+                api.create(key, &json!({ "metadata": metadata })).await?
+            }
+            // The watch has yet to show it.
+            Some(live) if live.is_for_cluster => return Ok(true),
+            // The cluster has its access there already, so an edit has merely dropped the label.
+            Some(_) if self.rbac.exists(&access.registration) => {
+                api.update(key, &json!({ "metadata": { "labels": labels } })).await?
+            }
+            Some(_) => return Ok(false),
+        };
+        self.hub.namespaces.write_through(ticket, written, NamespaceSummary::of);
+        Ok(true)
+    }
+
+    /// Does nothing for a cluster that has no namespace.
+    pub(super) async fn record_holders(&self, key: &Key, cluster: &Cluster) -> Result<()> {
+        let Some(namespace) = self.hub.namespace_of(key) else { return Ok(()) };
+        let holders = Holders::of(cluster, namespace.holders.as_ref());
+        if namespace.holders.as_ref() != Some(&holders) {
+            let patch =
+                json!({ "metadata": { "annotations": { HOLDERS: serde_json::to_string(&holders)? } } });
+            let ticket = self.hub.namespaces.ticket();
+            let written = self.hub.api::<Namespace>().update(key, &patch).await?;
+            self.hub.namespaces.write_through(ticket, written, NamespaceSummary::of);
+        }
+        Ok(())
+    }
+}
