@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use anyhow::{Result, ensure};
 use api::certificates::{APPROVED, DENIED, FAILED, SigningRequestStatus};
-use api::ocm::{CLUSTER_LABEL, Identity, USAGES};
+use api::ocm::{CLUSTER_LABEL, Identity, REJOINING, USAGES};
 use common::{Collection, Key};
 use jiff::{SignedDuration, Timestamp};
 use k8s_openapi::ByteString;
@@ -28,6 +28,8 @@ pub(crate) struct Application {
     pub(crate) identity: Identity,
     /// Says what it is for. Once that changes, it is of no use.
     pub(crate) purpose: String,
+    /// Whether to tell the hub that the agent has joined it before.
+    pub(crate) is_rejoining: bool,
     key: PrivateKey,
     /// The lifetime to ask for, or 0 for the signer's own.
     seconds: i32,
@@ -49,7 +51,7 @@ pub(crate) enum Progress {
 
 impl Application {
     pub(crate) fn new(identity: Identity, purpose: String, key: PrivateKey, seconds: i32) -> Self {
-        Self { identity, purpose, key, seconds, begun: Instant::now(), approved: None }
+        Self { identity, purpose, is_rejoining: false, key, seconds, begun: Instant::now(), approved: None }
     }
 
     /// An automatic approval is seen at once, and a person's costs few requests.
@@ -57,9 +59,9 @@ impl Application {
         (self.begun.elapsed() / 8).clamp(POLL.0, POLL.1)
     }
 
-    /// Whether an automatic approval would have come by now.
-    pub(crate) fn is_overdue(&self) -> bool {
-        self.begun.elapsed() >= SIGNING_PATIENCE.unsigned_abs()
+    /// Whether an automatic approval would have come by now, or the wait has lasted for `limit`.
+    pub(crate) fn is_overdue(&self, limit: Duration) -> bool {
+        self.begun.elapsed() >= SIGNING_PATIENCE.unsigned_abs().min(limit)
     }
 
     /// Advances one step, without waiting. The request's name follows from the key, so it is filed only once.
@@ -110,8 +112,12 @@ impl Application {
 
     fn request(&self, driver: &dyn RegisterDriver, name: &Key) -> Result<serde_json::Value> {
         let pem = self.key.client_request_pem(&self.identity.common_name(), &self.identity.groups())?;
+        let mut metadata = json!({ "name": name.name(), "labels": { CLUSTER_LABEL: self.identity.cluster } });
+        if self.is_rejoining {
+            metadata["annotations"] = json!({ REJOINING: "true" });
+        }
         Ok(json!({
-            "metadata": { "name": name.name(), "labels": { CLUSTER_LABEL: self.identity.cluster } },
+            "metadata": metadata,
             "spec": {
                 "signerName": driver.signer(),
                 "usages": USAGES,

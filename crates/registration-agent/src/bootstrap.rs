@@ -86,22 +86,22 @@ impl Bootstrap {
             Right::to::<ManagedCluster>(&["create", "get"]),
         ];
         preflight::rights(&client, &rights).await?;
-        let known = Collection::of::<ManagedCluster>(&client).read(&Key::global(cluster)).await?;
+        let known = self.read_cluster(cluster).await?;
         ensure!(!known.as_ref().is_some_and(is_denied), "it has denied this cluster");
         Ok(())
     }
 
-    /// Creates the ManagedCluster, unless there is one.
+    pub(crate) async fn read_cluster(&mut self, cluster: &str) -> Result<Option<Object<Any>>> {
+        Ok(Collection::of::<ManagedCluster>(&self.client().await?).read(&Key::global(cluster)).await?)
+    }
+
+    /// Creates the ManagedCluster. It is no failure if someone else has just done so.
     pub(crate) async fn announce(&mut self, cluster: &str, manifest: &Value) -> Result<()> {
-        let (clusters, key) = (Collection::of::<ManagedCluster>(&self.client().await?), Key::global(cluster));
-        if clusters.read(&key).await?.is_none() {
-            clusters
-                .create(&key, manifest)
-                .await
-                .map(drop)
-                .or_else(|it| if it.is_conflict() { Ok(()) } else { Err(it) })?;
+        let clusters = Collection::of::<ManagedCluster>(&self.client().await?);
+        match clusters.create(&Key::global(cluster), manifest).await {
+            Err(error) if !error.is_conflict() => Err(error.into()),
+            _ => Ok(()),
         }
-        Ok(())
     }
 }
 

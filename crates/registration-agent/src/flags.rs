@@ -21,7 +21,7 @@ pub(crate) struct Flags {
     #[arg(long, value_name = "NAME", value_parser = cluster_name)]
     pub(crate) spoke_cluster_name: Option<String>,
 
-    /// This agent's name [default: the one in the Secret, else a random one]
+    /// This agent's name. A number is added if it held the cluster earlier [default: the one in the Secret, else a random one]
     #[arg(long, value_name = "NAME", value_parser = agent_name)]
     pub(crate) agent_id: Option<String>,
 

@@ -1,6 +1,6 @@
 //! The hub that a kubeconfig leads to, and the kubeconfig that the agent writes for it.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::fs;
 
 use anyhow::{Context, Result, bail, ensure};
@@ -23,8 +23,10 @@ pub(crate) struct Hub {
     /// Where that was read from, unless it was inline.
     ca_file: Option<String>,
     tls_server_name: Option<String>,
-    /// The four fields that say which hub it is, each in one spelling.
-    fingerprint: String,
+    /// The server, the proxy and the CA's certificates, each in one spelling.
+    canonical_server: String,
+    canonical_proxy: Option<String>,
+    roots: BTreeSet<String>,
 }
 
 impl Hub {
@@ -40,10 +42,11 @@ impl Hub {
             cluster.with_context(|| format!("it lacks the cluster {name:?} of its current-context"))?;
 
         let server = given(&cluster.server).context("its cluster has no server")?;
-        let address = url(&server).filter(|url| url.starts_with("https://"));
-        let address = address.context("its server must be a URL that starts with https://")?;
+        let canonical_server = url(&server).filter(|url| url.starts_with("https://"));
+        let canonical_server =
+            canonical_server.context("its server must be a URL that starts with https://")?;
         let proxy = given(&cluster.proxy_url);
-        let way = proxy.as_deref().map(proxy_url).transpose()?;
+        let canonical_proxy = proxy.as_deref().map(proxy_url).transpose()?;
         ensure!(
             cluster.insecure_skip_tls_verify != Some(true),
             "it has insecure-skip-tls-verify, with which anyone could pose as the hub; give the hub's CA instead"
@@ -62,17 +65,43 @@ impl Hub {
             };
         let roots =
             if ca.is_empty() { Vec::new() } else { Certificate::all_from_pem(&ca).context("its CA")? };
-        let mut roots: Vec<String> = roots.iter().map(Certificate::to_pem).collect();
-        roots.sort_unstable();
-        roots.dedup();
-        let fingerprint = pki::hex(&pki::sha256(json!([address, way, roots, name]).to_string().as_bytes()));
+        let roots = roots.iter().map(Certificate::to_pem).collect();
         let tls_server_name = given(&cluster.tls_server_name);
-        Ok(Self { name: name.clone(), server, proxy, ca, ca_file, tls_server_name, fingerprint })
+        Ok(Self {
+            name: name.clone(),
+            server,
+            proxy,
+            ca,
+            ca_file,
+            tls_server_name,
+            canonical_server,
+            canonical_proxy,
+            roots,
+        })
     }
 
-    /// Equal where the server, the proxy, the CA and the cluster's name are. Any other difference is the same hub.
-    pub(crate) fn fingerprint(&self) -> &str {
-        &self.fingerprint
+    /// Equal where the server, the proxy, the CA and the cluster's name are.
+    pub(crate) fn fingerprint(&self) -> String {
+        let fields = json!([self.canonical_server, self.canonical_proxy, self.roots, self.name]);
+        pki::hex(&pki::sha256(fields.to_string().as_bytes()))
+    }
+
+    /// Whether both are one hub, whose CA may have gained or lost roots as long as one is left in common.
+    pub(crate) fn is_same_hub(&self, other: &Self) -> bool {
+        self.name == other.name
+            && self.canonical_server == other.canonical_server
+            && self.canonical_proxy == other.canonical_proxy
+            && (self.roots == other.roots || !self.roots.is_disjoint(&other.roots))
+    }
+
+    /// This hub, trusting the roots of `other` as well.
+    pub(crate) fn with_roots_of(&self, other: &Self) -> Self {
+        if other.roots.is_subset(&self.roots) {
+            return self.clone();
+        }
+        let roots = &self.roots | &other.roots;
+        let ca = roots.iter().flat_map(|pem| pem.bytes()).collect();
+        Self { ca, ca_file: None, roots, ..self.clone() }
     }
 
     /// A kubeconfig for this hub that has no user yet.
@@ -196,6 +225,7 @@ pub(crate) mod tests {
         ] {
             let other = hub(name, &cluster).unwrap();
             assert_eq!(other.fingerprint() == first.fingerprint(), is_same, "{cluster}");
+            assert_eq!(other.is_same_hub(&first), is_same, "{cluster}");
             assert!(
                 Hub::of(&serde_json::from_value(other.base_kubeconfig()).unwrap()).unwrap() == other,
                 "{cluster}"

@@ -6,7 +6,9 @@
 //! What must stay true:
 //!
 //! - The Secret changes in one write, and only to a credential that has been checked.
-//! - While the Secret is valid and the hub takes it, the bootstrap credential is never used.
+//! - While the Secret is valid, is for a bootstrap kubeconfig's hub and is taken by it, the bootstrap credential is
+//!   never used.
+//! - A credential that works is used and renewed until its successor is stored.
 //! - However often the agent restarts while it waits for approval, there is one request.
 //! - Nothing needs a restart.
 

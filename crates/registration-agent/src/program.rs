@@ -22,7 +22,7 @@ use crate::controller::{SecretController, SecretOption};
 use crate::driver::{CsrDriver, TokenDriver};
 use crate::flags::{Auth, Flags};
 use crate::link::Link;
-use crate::report::{Reporter, Spoke};
+use crate::report::{Renewal, Reporter, Spoke};
 use crate::secret::Store;
 
 const ANNOTATION_PREFIX: &str = "agent.open-cluster-management.io/";
@@ -116,9 +116,12 @@ impl Agent<'_> {
             flags.max_custom_cluster_claims,
             suffixes,
         );
-        let update_status = |outcome| {
-            *lock(&renewal) = Some(outcome);
-            spoke.news.send_replace(());
+        let update_status = |outcome: Renewal| {
+            let mut last = lock(&renewal);
+            if outcome.supersedes(last.as_ref()) {
+                *last = Some(outcome);
+                spoke.news.send_replace(());
+            }
         };
         let mut bootstraps = self.bootstraps.lock().await;
         bootstraps.iter_mut().for_each(Bootstrap::reload);

@@ -1,20 +1,22 @@
 //! Gets a new credential: with a bootstrap kubeconfig, or with the current one.
 
+use std::pin::pin;
 use std::time::Duration;
 
 use anyhow::{Result, bail};
 use api::ocm::{Identity, ManagedCluster};
 use common::{Collection, Key};
-use jiff::SignedDuration;
+use jiff::{SignedDuration, Timestamp};
 use kube::Client;
-use tokio::time::Instant;
-use tracing::info;
+use tokio::time::{Instant, timeout};
+use tracing::{info, warn};
 
-use super::SecretController;
-use crate::application::Progress;
+use super::{SecretController, naming};
+use crate::application::{Application, Progress};
 use crate::kubeconfig::{Hub, to_yaml};
 use crate::link::{Link, code};
-use crate::secret::{AGENT_NAME_FILE, CLUSTER_NAME_FILE, Files, KUBECONFIG_FILE};
+use crate::report::Renewal;
+use crate::secret::{AGENT_NAME_FILE, CLUSTER_NAME_FILE, Files, KUBECONFIG_FILE, text};
 
 const FIRST_RETRY: SignedDuration = SignedDuration::from_mins(1);
 const LONGEST_RETRY: SignedDuration = SignedDuration::from_hours(1);
@@ -25,6 +27,35 @@ pub(super) struct Errand {
     pub(super) home: Option<usize>,
     /// A hub that is not to be asked.
     pub(super) avoid: Option<usize>,
+}
+
+/// The progress of a bootstrap, or of a renewal. One of each can be under way at once.
+#[derive(Default)]
+pub(super) struct Attempt {
+    pub(super) application: Option<Application>,
+    /// How many requests in a row were refused, what they were for, and when the next may be made.
+    pub(super) refusals: Option<(u32, String, Timestamp)>,
+}
+
+impl Attempt {
+    pub(super) fn is_for(&self, purpose: &str) -> bool {
+        self.application.as_ref().is_some_and(|application| application.purpose == purpose)
+    }
+
+    /// How long it is until a request for `purpose` may follow one that was refused.
+    fn hold_off(&mut self, purpose: &str, now: Timestamp) -> Option<Duration> {
+        self.refusals.take_if(|(_, refused, _)| refused != purpose);
+        let left = self.refusals.as_ref()?.2.duration_since(now);
+        left.is_positive().then(|| left.unsigned_abs())
+    }
+
+    /// Gives the request up, and returns when the next may be made.
+    fn note_refusal(&mut self, purpose: String, now: Timestamp) -> Timestamp {
+        let count = self.refusals.as_ref().map_or(0, |(count, ..)| *count);
+        let retry = now + LONGEST_RETRY.min(FIRST_RETRY * (1 << count.min(8)));
+        *self = Self { application: None, refusals: Some((count + 1, purpose, retry)) };
+        retry
+    }
 }
 
 impl SecretController<'_> {
@@ -70,48 +101,95 @@ impl SecretController<'_> {
 
     async fn ask(&mut self, at: usize, errand: Errand) -> Result<Duration> {
         let (option, hub) = (self.option, self.bootstraps[at].hub.clone());
-        let purpose = format!("join {} {} {}", hub.fingerprint(), option.driver.signer(), option.cluster);
-        let is_new = self.application.as_ref().is_none_or(|it| it.purpose != purpose);
-        if is_new && let Some(pause) = self.hold_off(&purpose) {
+        let files = self.store.get().await.map_err(anyhow::Error::msg)?;
+        let is_home = errand.home == Some(at);
+        // An agent that has been given another --agent-id asks as a new one.
+        let is_rejoining = is_home && text(&files, AGENT_NAME_FILE) == self.agent.as_deref();
+        let verb = if is_rejoining { "rejoin" } else { "join" };
+        let purpose = format!("{verb} {} {} {}", hub.fingerprint(), option.driver.signer(), option.cluster);
+        let now = self.now();
+        if !self.joining.is_for(&purpose)
+            && let Some(pause) = self.joining.hold_off(&purpose, now)
+        {
             return Ok(pause);
         }
+        let cluster = self.bootstraps[at].read_cluster(&option.cluster).await?;
         // A cluster that the hub has deleted is not brought back while its Secret is there.
-        if errand.home != Some(at) {
+        if cluster.is_none() && !is_home {
             self.bootstraps[at].announce(&option.cluster, &option.manifest).await?;
         }
-        if is_new {
-            self.application = Some(self.begin(purpose).await?);
+        let is_remembered = option.agent.is_none() && files.is_empty();
+        let metadata = cluster.map(|cluster| cluster.metadata).unwrap_or_default();
+        let retired = naming::retired(&metadata, self.agent.as_deref().filter(|_| is_remembered));
+        if let Some(dropped) = self.joining.application.take_if(|it| retired.contains(&it.identity.agent)) {
+            info!(agent = dropped.identity.agent, "this name held the cluster earlier; asking under another");
+        }
+        if !self.joining.is_for(&purpose) {
+            let mut application = self.begin(purpose, &retired, self.joining.refusals.is_some()).await?;
+            application.is_rejoining = is_rejoining;
+            self.joining.application = Some(application);
         }
         let client = self.bootstraps[at].client().await?;
-        self.advance(&hub, &client, false).await
+        self.advance(&hub, &client, None).await
     }
 
-    pub(super) async fn renew(&mut self, link: &Link, agent: String) -> Result<Duration> {
-        let purpose = renewal_of(link);
-        if self.application.as_ref().is_none_or(|it| it.purpose != purpose) {
-            if let Some(pause) = self.hold_off(&purpose) {
+    /// Takes a renewal one step further. The new credential is tried with `hub`, and stored with it.
+    ///
+    /// Every failure is reported to the hub, and so is a step that uses up much of the time that is left.
+    pub(super) async fn renew(&mut self, link: &Link, hub: &Hub) -> Result<Duration> {
+        let update_status = self.update_status;
+        let left = link.credential.not_after.duration_since(self.now()).unsigned_abs();
+        let mut step = pin!(self.renewal_step(link, hub, left / 3));
+        let outcome = match timeout(left / 3, &mut step).await {
+            Ok(outcome) => outcome,
+            Err(_) => {
+                let why =
+                    "cannot renew the credential: the hub or the cluster's own API server does not answer";
+                update_status(Renewal::Failed(why.to_owned()));
+                step.await
+            }
+        };
+        outcome
+            .map_err(|error| error.context("cannot renew the credential"))
+            .inspect_err(|error| update_status(Renewal::Failed(format!("{error:#}"))))
+    }
+
+    async fn renewal_step(&mut self, link: &Link, hub: &Hub, longest_wait: Duration) -> Result<Duration> {
+        let (purpose, now) = (renewal_of(link), self.now());
+        if !self.renewing.is_for(&purpose) {
+            if let Some(pause) = self.renewing.hold_off(&purpose, now) {
                 return Ok(pause);
             }
-            self.application = Some(self.begin_renewal(purpose, agent).await?);
+            let agent = self.agent.clone().unwrap_or_default();
+            self.renewing.application = Some(self.begin_renewal(purpose, agent).await?);
         }
-        let outcome = self.advance(&link.hub, &link.client().await?, true).await;
-        outcome.map_err(|error| error.context("cannot renew the credential"))
+        self.advance(hub, &link.client().await?, Some(longest_wait)).await
     }
 
-    /// How long it is until a request for `purpose` may follow one that was refused.
-    fn hold_off(&mut self, purpose: &str) -> Option<Duration> {
-        self.refusals.take_if(|(_, refused, _)| refused != purpose);
-        let left = self.refusals.as_ref()?.2.duration_since(self.now());
-        left.is_positive().then(|| left.unsigned_abs())
+    /// Logs a renewal's problem, unless it is the same as the last.
+    pub(super) fn warn_of_renewal(&mut self, problem: String) {
+        if self.renewal_problem != problem {
+            warn!("{problem}");
+            self.renewal_problem = problem;
+        }
     }
 
-    async fn advance(&mut self, hub: &Hub, client: &Client, is_renewal: bool) -> Result<Duration> {
-        let (now, update_status) = (self.now(), self.update_status);
-        let Some(application) = &mut self.application else { return Ok(Duration::ZERO) };
+    /// `renewal_wait` is how long a renewal may wait for its answer before that counts as a failure. A bootstrap
+    /// has none.
+    async fn advance(
+        &mut self,
+        hub: &Hub,
+        client: &Client,
+        renewal_wait: Option<Duration>,
+    ) -> Result<Duration> {
+        let (now, is_renewal) = (self.now(), renewal_wait.is_some());
+        let attempt = if is_renewal { &mut self.renewing } else { &mut self.joining };
+        let Some(application) = &mut attempt.application else { return Ok(Duration::ZERO) };
         // Without a link, nothing keeps the estimate of the hub's time fresh.
         let time = if is_renewal { now } else { self.clock.now() };
         let mut progress = application.process(&*self.option.driver, client, time).await?;
-        let (pause, is_overdue) = (application.pause(), application.is_overdue());
+        let pause = application.pause();
+        let is_on_time = renewal_wait.is_some_and(|limit| !application.is_overdue(limit));
         let (identity, purpose) = (application.identity.clone(), application.purpose.clone());
         if let Progress::Granted(files) = &progress
             && self.store.get().await.is_ok_and(|old| !old.is_empty())
@@ -120,14 +198,18 @@ impl SecretController<'_> {
                 self.try_out(hub, files, &identity, is_renewal).await?.map_or(progress, Progress::Refused);
         }
         let problem = match progress {
-            Progress::Waiting(_) if is_renewal && !is_overdue => return Ok(pause),
+            Progress::Waiting(_) if is_on_time => return Ok(pause),
             Progress::Waiting(why) | Progress::Stalled(why) => why,
             Progress::Refused(why) => {
-                self.discard_key(identity.agent, purpose.clone()).await;
-                let count = self.refusals.as_ref().map_or(0, |(count, ..)| *count);
-                let retry = now + LONGEST_RETRY.min(FIRST_RETRY * (1 << count.min(8)));
-                (self.application, self.chosen, self.refusals) =
-                    (None, None, Some((count + 1, purpose, retry)));
+                if !is_renewal || self.joining.application.is_none() {
+                    self.discard_key(identity.agent, purpose.clone()).await;
+                }
+                let retry = if is_renewal {
+                    self.renewing.note_refusal(purpose, now)
+                } else {
+                    self.chosen = None;
+                    self.joining.note_refusal(purpose, now)
+                };
                 format!("{why}; asking again at {retry:.0}")
             }
             Progress::Granted(files) => {
@@ -135,16 +217,24 @@ impl SecretController<'_> {
                 // If this fails, the next pass collects the same answer.
                 self.store.save(&self.complete(files, hub, identity)).await?;
                 info!(hub = hub.server, until = %end, "stored a new credential");
-                (self.application, self.received, self.refusals) = (None, Some(Instant::now()), None);
-                if !is_renewal {
+                self.received = Some(Instant::now());
+                self.renewing = Attempt::default();
+                self.renewal_problem.clear();
+                if is_renewal {
+                    (self.update_status)(Renewal::Succeeded(end));
+                } else {
+                    self.joining = Attempt::default();
                     (self.offset, self.doubted) = (SignedDuration::ZERO, None);
                 }
-                is_renewal.then(|| update_status(Ok(end)));
                 return Ok(Duration::ZERO);
             }
         };
-        is_renewal.then(|| update_status(Err(problem.clone())));
-        self.complain(problem);
+        if is_renewal {
+            (self.update_status)(Renewal::Failed(problem.clone()));
+            self.warn_of_renewal(problem);
+        } else {
+            self.complain(problem);
+        }
         Ok(pause)
     }
 

@@ -1,6 +1,7 @@
 //! Keeps a working credential in the hub Secret, whatever its driver.
 
 mod applying;
+mod naming;
 #[cfg(test)]
 mod released;
 mod resuming;
@@ -19,18 +20,19 @@ use tokio::sync::{Notify, watch};
 use tokio::time::{Instant, timeout};
 use tracing::{info, warn};
 
-use self::applying::{Errand, renewal_of};
-use crate::application::Application;
+use self::applying::{Attempt, Errand, renewal_of};
 use crate::bootstrap::Bootstrap;
 use crate::driver::RegisterDriver;
+use crate::kubeconfig::Hub;
 use crate::link::{Link, ask_offset};
+use crate::report::Renewal;
 use crate::secret::{Files, Store};
 
 const FIRST_BACKOFF: Duration = Duration::from_millis(250);
 const LONGEST_BACKOFF: Duration = Duration::from_secs(10);
 
 /// Is told how each renewal went. It is not called during a bootstrap, when there is no status to write.
-pub(crate) type StatusUpdate<'a> = &'a (dyn Fn(Result<Timestamp, String>) + Sync);
+pub(crate) type StatusUpdate<'a> = &'a (dyn Fn(Renewal) + Sync);
 
 /// What the controller is to keep, and where.
 pub(crate) struct SecretOption {
@@ -56,19 +58,22 @@ pub(crate) struct SecretController<'a> {
     wait: Wait,
     /// What was last logged, so that it is not repeated.
     complaint: String,
+    /// The same for renewals, which can go on beside a bootstrap.
+    renewal_problem: String,
+    /// Whether the Secret is for a hub that no bootstrap kubeconfig leads to any more.
+    is_moving: bool,
     /// The last name that the agent had, which outlives a Secret that is deleted.
     agent: Option<String>,
     /// How far the hub's clock was last known to be ahead. It outlives the link, or an expiry would be undone.
     offset: SignedDuration,
     /// When the hub was last asked the time for a credential that seemed to have ended.
     doubted: Option<Instant>,
-    application: Option<Application>,
+    joining: Attempt,
+    renewing: Attempt,
     /// The hub that is being asked, by its place among the bootstraps.
     chosen: Option<usize>,
     /// When this process got the current credential. The hub's time may not have been known then.
     received: Option<Instant>,
-    /// How many requests in a row were refused, what they were for, and when the next may be made.
-    refusals: Option<(u32, String, Timestamp)>,
     /// Whether the pending Secret may exist.
     has_pending: bool,
     /// How often in a row the pending Secret has kept a renewal from beginning.
@@ -83,7 +88,6 @@ impl<'a> SecretController<'a> {
         clock: Clock,
         wait: Wait,
     ) -> Self {
-        let (application, chosen, received, refusals) = (None, None, None, None);
         Self {
             option,
             store,
@@ -92,14 +96,16 @@ impl<'a> SecretController<'a> {
             links,
             update_status,
             wait,
-            application,
-            chosen,
-            received,
-            refusals,
+            joining: Attempt::default(),
+            renewing: Attempt::default(),
+            chosen: None,
+            received: None,
             agent: None,
             offset: SignedDuration::ZERO,
             doubted: None,
             complaint: String::new(),
+            renewal_problem: String::new(),
+            is_moving: false,
             has_pending: true,
             false_starts: 0,
         }
@@ -135,9 +141,9 @@ impl<'a> SecretController<'a> {
         now.checked_add(self.offset).unwrap_or(now)
     }
 
-    /// Only an agent without a credential is unready for it.
+    /// Only an agent without a credential for the hub that it should be on is unready for it.
     fn complain(&mut self, why: String) {
-        if self.links.borrow().is_none() {
+        if self.links.borrow().is_none() || self.is_moving {
             self.wait.set(why);
         } else if self.complaint != why {
             warn!("{why}");
@@ -155,8 +161,9 @@ impl<'a> SecretController<'a> {
         let timeless = standing::judge(self.option, files, &hubs, Timestamp::MIN);
         let has_ended = timeless.credential.is_ok_and(|it| it.not_after <= self.now());
         let is_due = link.is_some() || self.doubted.is_none_or(|at| at.elapsed() >= self.option.resync);
-        let Some(home) = timeless.home.filter(|_| has_ended && is_due) else { return true };
-        let answer = ask_offset(hubs[home], &self.clock, self.offset).await;
+        let is_home = timeless.home.is_some();
+        let Some(hub) = timeless.hub.filter(|_| is_home && has_ended && is_due) else { return true };
+        let answer = ask_offset(&hub, &self.clock, self.offset).await;
         match answer {
             Some(offset) => {
                 (self.offset, self.doubted) = (offset, Some(Instant::now()));
@@ -176,9 +183,11 @@ impl<'a> SecretController<'a> {
         let now = self.now();
         let standing = standing::judge(self.option, &files, &hubs, now);
         self.agent = standing.agent.or(self.agent.take());
-        let (home, credential) = match (standing.home, standing.credential) {
-            (Some(home), Ok(credential)) => (home, credential),
-            (home, credential) => {
+        let home = standing.home;
+        self.is_moving = home.is_none();
+        let (hub, credential) = match (standing.hub, standing.credential) {
+            (Some(hub), Ok(credential)) => (hub, credential),
+            (_, credential) => {
                 self.links.send_if_modified(|link| link.take().is_some());
                 let why = credential.err().map(|why| format!("{why:#}")).unwrap_or_default();
                 if !files.is_empty() && std::mem::replace(&mut self.complaint, why.clone()) != why {
@@ -193,51 +202,76 @@ impl<'a> SecretController<'a> {
             }
         };
 
-        let hub = &self.bootstraps[home].hub;
         let current =
-            self.links.borrow().clone().filter(|link| link.hub == *hub && link.credential == credential);
+            self.links.borrow().clone().filter(|link| link.hub == hub && link.credential == credential);
         let link = current.unwrap_or_else(|| {
-            let link = Link::new(hub.clone(), credential, self.clock.clone(), self.offset);
+            let link = Link::new(hub, credential, self.clock.clone(), self.offset);
             self.links.send_replace(Some(link.clone()));
             link
         });
-        self.wait.clear();
+        if !self.is_moving {
+            self.wait.clear();
+        }
         if let Some(Err(error)) =
             self.option.mirror.as_ref().map(|folder| crate::mirror::write(folder, &files))
         {
             warn!("cannot write to --hub-kubeconfig-dir: {error}");
         }
-        let received = self.received.and_then(|at| now.checked_sub(at.elapsed()).ok());
-        // The link stays up meanwhile. If it recovers, the new request is dropped.
         let is_lost = self.bootstraps.len() > 1 && link.is_lost(self.option.hub_timeout);
-        if link.is_rejected() || is_lost {
-            let avoid = Some(home).filter(|_| !link.is_rejected());
-            let renewal = renewal_of(&link);
-            let kept = (
-                self.application.take_if(|it| it.purpose == renewal),
-                self.refusals.take_if(|it| it.1 == renewal),
-            );
-            let outcome = self.join(Errand { home: Some(home), avoid }).await;
-
-            // With no other hub to go to, the credential must not lapse.
-            if outcome.is_ok() || link.is_rejected() || self.now() < link.credential.renewal_time(received) {
-                return outcome;
-            }
-            (self.application, self.refusals) = kept;
+        if self.is_moving || link.is_rejected() || is_lost {
+            return self.join_while_linked(&link, home).await;
         }
-        self.chosen = None;
-        let until_due = link.credential.renewal_time(received).duration_since(now);
+        // The link has recovered, or the bootstrap kubeconfig has been changed back.
+        (self.chosen, self.joining.application) = (None, None);
+        let changed_hub =
+            home.filter(|_| standing.has_ca_changed).map(|home| self.bootstraps[home].hub.clone());
+        self.renew_if_needed(&link, changed_hub).await
+    }
+
+    /// How long it is until the link's credential should be renewed. It is negative once that time has passed.
+    fn until_due(&self, link: &Link) -> SignedDuration {
+        let now = self.now();
+        let received = self.received.and_then(|at| now.checked_sub(at.elapsed()).ok());
+        link.credential.renewal_time(received).duration_since(now)
+    }
+
+    /// A bootstrap may have to wait for a person, so the link stays up meanwhile, and its credential is renewed.
+    async fn join_while_linked(&mut self, link: &Link, home: Option<usize>) -> Result<Duration> {
+        let received = self.received;
+        let avoid = home.filter(|_| !link.is_rejected());
+        let joined = self.join(Errand { home, avoid }).await;
+        let has_new_credential = self.received != received;
+        let until_due = self.until_due(link);
+        if has_new_credential || link.is_rejected() {
+            return joined;
+        } else if until_due.is_positive() {
+            return joined.map(|pause| pause.min(until_due.unsigned_abs()));
+        }
+        match self.renew(link, &link.hub).await {
+            Ok(renewal_pause) => joined.map(|pause| pause.min(renewal_pause)),
+            Err(error) => {
+                self.warn_of_renewal(format!("{error:#}"));
+                joined
+            }
+        }
+    }
+
+    /// `changed_hub` is the link's hub, if its CA has gained or lost a root. The credential is then renewed early,
+    /// so that it comes from the hub's current signer, and the Secret gets the new roots once they have worked.
+    async fn renew_if_needed(&mut self, link: &Link, changed_hub: Option<Hub>) -> Result<Duration> {
+        let (until_due, renewal) = (self.until_due(link), renewal_of(link));
         // The hub's time is only estimated, and a request that has been filed is not dropped for a new estimate.
-        let renewal = renewal_of(&link);
-        let is_renewing = self.application.as_ref().is_some_and(|it| it.purpose == renewal);
-        if until_due.is_positive() && !is_renewing {
-            self.application = None;
+        if until_due.is_positive() && changed_hub.is_none() && !self.renewing.is_for(&renewal) {
+            self.renewing.application = None;
             let inherited = self.inherits(&renewal).await;
             if !inherited.inspect_err(|error| self.complain(format!("{error:#}"))).unwrap_or(false) {
+                (self.update_status)(Renewal::NotDue(link.credential.not_after));
                 return Ok(until_due.unsigned_abs());
             }
         }
-        let pause = self.renew(&link, self.agent.clone().unwrap_or_default()).await?;
+        // A root that was dropped too soon must not hold up a renewal that is due.
+        let hub = changed_hub.as_ref().filter(|_| until_due.is_positive()).unwrap_or(&link.hub);
+        let pause = self.renew(link, hub).await?;
         Ok(pause.min(link.credential.not_after.duration_since(self.now()).unsigned_abs()))
     }
 }

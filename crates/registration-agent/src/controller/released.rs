@@ -37,6 +37,7 @@ fn a_released_hub_secret_needs_no_new_bootstrap() {
             let (standing, case) =
                 (judge(&option, &files, &[&hub], recorded), format!("{name} of {version}"));
             assert_eq!(standing.agent.as_deref(), fixture["files"]["agent-name"].as_str(), "{case}");
+            assert_eq!((standing.home, standing.has_ca_changed), (Some(0), false), "{case}");
             assert!(standing.credential.expect(&case).renewal_time(None) > recorded, "{case}");
         }
     }

@@ -8,7 +8,7 @@ use pki::{KeyKind, PrivateKey};
 use tokio::time::timeout;
 use tracing::warn;
 
-use super::SecretController;
+use super::{SecretController, naming};
 use crate::application::Application;
 use crate::secret::Pending;
 
@@ -18,16 +18,18 @@ const TRIES: u8 = 4;
 const PATIENCE: Duration = Duration::from_secs(5);
 
 impl SecretController<'_> {
-    /// Takes up the key that an earlier run left, or stores a new one.
-    pub(super) async fn begin(&mut self, purpose: String) -> Result<Application> {
+    /// Takes up the key that an earlier run left, unless a request has been refused since, or stores a new one.
+    pub(super) async fn begin(
+        &mut self,
+        purpose: String,
+        retired: &[String],
+        was_refused: bool,
+    ) -> Result<Application> {
         let earlier = self.store.pending().await?;
-        let agent = self
-            .agent
-            .clone()
-            .or_else(|| agent_name(&earlier.as_ref()?.agent).ok())
-            .map_or_else(random_name, Ok)?;
-        let usable =
-            earlier.filter(|it| it.purpose == purpose && it.agent == agent && self.refusals.is_none());
+        let pending_name = earlier.as_ref().and_then(|pending| agent_name(&pending.agent).ok());
+        let known: Vec<_> = self.agent.clone().into_iter().chain(pending_name).collect();
+        let agent = naming::choose(self.option.agent.as_deref(), &known, retired)?;
+        let usable = earlier.filter(|it| it.purpose == purpose && it.agent == agent && !was_refused);
         self.has_pending = true;
         let key = match usable.and_then(|it| PrivateKey::from_pem(it.key_pem.as_bytes()).ok()) {
             Some(key) => key,
@@ -53,15 +55,28 @@ impl SecretController<'_> {
 
     /// The same, but the credential must not lapse for want of a second Secret, as under a quota.
     pub(super) async fn begin_renewal(&mut self, purpose: String, agent: String) -> Result<Application> {
-        let outcome = timeout(PATIENCE, self.begin(purpose.clone())).await;
+        let option = self.option;
+        let unstored = |purpose| {
+            let identity = Identity { cluster: option.cluster.clone(), agent };
+            Ok(Application::new(
+                identity,
+                purpose,
+                PrivateKey::generate(KeyKind::P256)?,
+                option.expiration_seconds,
+            ))
+        };
+        // The pending Secret holds one key, and that of a request which waits for a person matters more.
+        if self.joining.application.is_some() {
+            return unstored(purpose);
+        }
+        let was_refused = self.renewing.refusals.is_some();
+        let outcome = timeout(PATIENCE, self.begin(purpose.clone(), &[], was_refused)).await;
         let outcome = outcome.context("no answer about the pending Secret").flatten();
         self.false_starts = if outcome.is_ok() { 0 } else { (self.false_starts + 1) % TRIES };
         match outcome {
             Err(error) if self.false_starts == 0 => {
-                self.complain(format!("a restart would not resume this renewal: {error:#}"));
-                let identity = Identity { cluster: self.option.cluster.clone(), agent };
-                let key = PrivateKey::generate(KeyKind::P256)?;
-                Ok(Application::new(identity, purpose, key, self.option.expiration_seconds))
+                warn!("a restart would not resume this renewal: {error:#}");
+                unstored(purpose)
             }
             outcome => outcome,
         }
@@ -91,11 +106,4 @@ impl SecretController<'_> {
         self.has_pending = false;
         Ok(false)
     }
-}
-
-fn random_name() -> Result<String> {
-    const ALPHABET: &[u8] = b"abcdefghijklmnopqrstuvwxyz0123456789";
-    let mut bytes = [0; 5];
-    openssl::rand::rand_bytes(&mut bytes)?;
-    Ok(bytes.iter().map(|byte| char::from(ALPHABET[usize::from(*byte) % ALPHABET.len()])).collect())
 }

@@ -5,9 +5,9 @@ use api::ocm::{Identity, agent_name};
 use jiff::Timestamp;
 use kube::config::Kubeconfig;
 
-use super::SecretOption;
+use super::{SecretOption, naming};
 use crate::driver::Credential;
-use crate::kubeconfig::Hub;
+use crate::kubeconfig::{Hub, to_yaml};
 use crate::secret::{AGENT_NAME_FILE, CLUSTER_NAME_FILE, Files, KUBECONFIG_FILE, text};
 
 pub(super) struct Standing {
@@ -15,34 +15,108 @@ pub(super) struct Standing {
     pub(super) agent: Option<String>,
     /// The place among the bootstrap hubs of the one that the Secret is for.
     pub(super) home: Option<usize>,
+    /// The hub that the credential is for, whether or not a bootstrap kubeconfig still leads there. It has the roots
+    /// of both kubeconfigs.
+    pub(super) hub: Option<Hub>,
+    /// Whether the bootstrap kubeconfig has gained or lost a root since the Secret was written.
+    pub(super) has_ca_changed: bool,
     pub(super) credential: Result<Credential>,
 }
 
-/// It is valid if its kubeconfig leads to one of `hubs`, and the driver finds our credential, unexpired.
+/// It is valid if its kubeconfig is readable, and the driver finds our credential, unexpired.
 pub(super) fn judge(option: &SecretOption, files: &Files, hubs: &[&Hub], now: Timestamp) -> Standing {
-    let agent = option.agent.clone().or_else(|| agent_name(text(files, AGENT_NAME_FILE)?).ok());
-    let home = || {
-        let text = text(files, KUBECONFIG_FILE).context("there is no kubeconfig")?;
-        let stored = Hub::of(&Kubeconfig::from_yaml(text).ok().context("its kubeconfig is unreadable")?)?;
-        ensure!(
-            crate::secret::text(files, CLUSTER_NAME_FILE) == Some(&option.cluster),
-            "it is for another cluster's name"
-        );
-        let home = hubs.iter().position(|hub| hub.fingerprint() == stored.fingerprint());
-        home.context("its server, proxy, CA or cluster name differs from the bootstrap kubeconfig's")
+    let stored_name = text(files, AGENT_NAME_FILE).and_then(|name| agent_name(name).ok());
+    let agent = stored_name
+        .filter(|name| option.agent.as_ref().is_none_or(|agent_id| naming::is_derived_from(agent_id, name)))
+        .or_else(|| option.agent.clone());
+    let stored = match stored_hub(option, files, hubs) {
+        Ok(stored) => stored,
+        Err(why) => {
+            return Standing { agent, home: None, hub: None, has_ca_changed: false, credential: Err(why) };
+        }
     };
-    let home = home();
-    Standing {
-        home: home.as_ref().ok().copied(),
-        credential: home.and_then(|_| {
-            let identity = Identity {
-                cluster: option.cluster.clone(),
-                agent: agent.clone().context("it has no agent-name")?,
-            };
-            let credential = option.driver.credential(files, &identity)?;
-            ensure!(credential.not_after > now, "its credential ended at {}", credential.not_after);
-            Ok(credential)
-        }),
-        agent,
+    let fingerprint = stored.fingerprint();
+    let unchanged = hubs.iter().position(|hub| hub.fingerprint() == fingerprint);
+    let home = unchanged.or_else(|| hubs.iter().position(|hub| hub.is_same_hub(&stored)));
+    let credential = agent.clone().context("it has no agent-name").and_then(|agent| {
+        let credential =
+            option.driver.credential(files, &Identity { cluster: option.cluster.clone(), agent })?;
+        ensure!(credential.not_after > now, "its credential ended at {}", credential.not_after);
+        Ok(credential)
+    });
+    let hub = home.map(|home| hubs[home].with_roots_of(&stored)).unwrap_or(stored);
+    Standing { agent, home, hub: Some(hub), has_ca_changed: home != unchanged, credential }
+}
+
+fn stored_hub(option: &SecretOption, files: &Files, hubs: &[&Hub]) -> Result<Hub> {
+    let kubeconfig = text(files, KUBECONFIG_FILE).context("there is no kubeconfig")?;
+    ensure!(text(files, CLUSTER_NAME_FILE) == Some(&option.cluster), "it is for another cluster's name");
+    // Parsing would read a CA file that the kubeconfig names, and that file may be halfway through being replaced.
+    let written_for = |hub: &Hub| to_yaml(&option.driver.build_kubeconfig(hub.base_kubeconfig()));
+    match hubs.iter().find(|hub| written_for(hub) == kubeconfig) {
+        Some(&hub) => Ok(hub.clone()),
+        None => Hub::of(&Kubeconfig::from_yaml(kubeconfig).ok().context("its kubeconfig is unreadable")?),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::time::Duration;
+
+    use openssl::base64::encode_block;
+    use serde_json::{Value, json};
+
+    use super::*;
+    use crate::driver::CsrDriver;
+    use crate::kubeconfig::tests::{hub, root};
+
+    /// Judges a Secret that was written for `stored`.
+    fn judge_against(stored: &Hub, bootstrap: &Hub) -> Standing {
+        let option = SecretOption {
+            cluster: "prod".to_owned(),
+            agent: None,
+            driver: Box::new(CsrDriver),
+            expiration_seconds: 0,
+            manifest: Value::Null,
+            mirror: None,
+            resync: Duration::ZERO,
+            hub_timeout: Duration::ZERO,
+        };
+        let kubeconfig = to_yaml(&option.driver.build_kubeconfig(stored.base_kubeconfig()));
+        let files = [(KUBECONFIG_FILE.into(), kubeconfig.into()), (CLUSTER_NAME_FILE.into(), "prod".into())];
+        judge(&option, &files.into(), &[bootstrap], Timestamp::UNIX_EPOCH)
+    }
+
+    #[test]
+    fn a_hub_stays_the_same_while_its_ca_keeps_a_root_and_no_root_in_use_is_dropped() {
+        let roots = [root(), root(), root()];
+        let trusting = |numbers: &[usize]| {
+            let pem: String = numbers.iter().map(|number| roots[*number].as_str()).collect();
+            hub("hub", &json!({ "certificate-authority-data": encode_block(pem.as_bytes()) })).unwrap()
+        };
+        for (stored, bootstrap, home, has_ca_changed, trusted) in [
+            (vec![0, 1], vec![1, 0], Some(0), false, vec![0, 1]),
+            (vec![0], vec![0, 1], Some(0), true, vec![0, 1]),
+            (vec![0, 1], vec![1], Some(0), true, vec![0, 1]),
+            (vec![0, 1], vec![1, 2], Some(0), true, vec![0, 1, 2]),
+            (vec![0], vec![1], None, false, vec![0]),
+            (vec![0], vec![], None, false, vec![0]),
+        ] {
+            let standing = judge_against(&trusting(&stored), &trusting(&bootstrap));
+            let case = format!("from {stored:?} to {bootstrap:?}");
+            assert_eq!((standing.home, standing.has_ca_changed), (home, has_ca_changed), "{case}");
+            let written = serde_json::from_value(standing.hub.unwrap().base_kubeconfig()).unwrap();
+            assert_eq!(Hub::of(&written).unwrap().fingerprint(), trusting(&trusted).fingerprint(), "{case}");
+        }
+    }
+
+    #[test]
+    fn a_ca_file_that_is_being_replaced_does_not_make_the_secret_invalid() {
+        let file = tempfile::NamedTempFile::new().unwrap();
+        std::fs::write(&file, root()).unwrap();
+        let bootstrap = hub("hub", &json!({ "certificate-authority": file.path() })).unwrap();
+        file.close().unwrap();
+        let standing = judge_against(&bootstrap, &bootstrap);
+        assert_eq!((standing.home, standing.has_ca_changed), (Some(0), false));
     }
 }

@@ -10,21 +10,21 @@ use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use anyhow::{Context, Result};
-use api::ocm::{HUB_ACCEPTED, LEASE, ManagedCluster, lease_duration};
+use api::ocm::{CREDENTIAL_REPORT, HOLDER, HUB_ACCEPTED, LEASE, ManagedCluster, Validity, lease_duration};
 use common::conditions::Shared;
 use common::process::Wait;
 use common::{Any, ApiError, Attempt, Cache, Collection, Key, Object, Selection, lock};
-use jiff::Timestamp;
 use k8s_openapi::api::coordination::v1::Lease;
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::MicroTime;
-use kube::Api;
 use kube::api::PostParams;
+use kube::{Api, ResourceExt};
 use prometheus_client::metrics::gauge::Gauge;
 use serde_json::json;
 use tokio::sync::{Notify, watch};
 use tokio::time::{Instant, sleep, timeout, timeout_at};
 
 pub(crate) use self::facts::Spoke;
+pub(crate) use self::status::Renewal;
 use crate::bootstrap::is_denied;
 use crate::link::{Link, code};
 
@@ -45,7 +45,7 @@ pub(crate) struct Reporter<'a> {
     pub(crate) cluster: Key,
     pub(crate) spoke: &'a Spoke,
     /// How the last renewal went.
-    pub(crate) renewal: &'a Mutex<Option<Result<Timestamp, String>>>,
+    pub(crate) renewal: &'a Mutex<Option<Renewal>>,
     pub(crate) heartbeat_time: Gauge,
     pub(crate) wait: Wait,
     /// The heartbeat period, as last seen.
@@ -79,9 +79,11 @@ impl Reporter<'_> {
             Some(409) => {}
             // New rights take the hub a moment.
             Some(403) if failing < Duration::from_secs(1) => {}
-            Some(403) => self
-                .wait
-                .set(format!("the hub does not accept this cluster, or has removed it; {}", self.remedy())),
+            Some(403) => self.wait.set(format!(
+                "the hub does not accept this cluster, or has removed it; {}. If the cluster is accepted, its \
+                 annotation {HOLDER} does not name this agent: delete the hub Secret to join afresh",
+                self.remedy()
+            )),
             Some(_) => self.wait.set(format!("{error:#}")),
             None => {
                 link.disconnect();
@@ -134,6 +136,9 @@ impl Reporter<'_> {
             link.note_denial(cluster.as_deref().is_some_and(is_denied));
             let Some(cluster) = cluster.as_ref().filter(|_| acceptance == Some("True")) else {
                 self.wait.set(match cluster {
+                    Some(cluster) if cluster.spec["hubAcceptsClient"] == true => format!(
+                        "the hub does not accept this cluster yet; its condition {HUB_ACCEPTED} there says why"
+                    ),
                     Some(_) => format!("the hub does not accept this cluster; {}", self.remedy()),
                     None => "the hub has removed this cluster; restore it there, or delete the hub Secret to join afresh".into(),
                 });
@@ -206,7 +211,10 @@ impl Session<'_> {
             Some(lease) => lease,
             None => self.leases.get(LEASE).await.attempt("read Lease", LEASE)?,
         };
-        lease.spec.get_or_insert_default().renew_time = Some(MicroTime(self.link.now()));
+        let (now, credential) = (self.link.now(), &self.link.credential);
+        lease.spec.get_or_insert_default().renew_time = Some(MicroTime(now));
+        let validity = Validity { not_before: credential.not_before, not_after: credential.not_after };
+        lease.annotations_mut().insert(CREDENTIAL_REPORT.to_owned(), validity.to_report(now));
         self.leases.replace(LEASE, &PostParams::default(), &lease).await.attempt("renew Lease", LEASE)
     }
 }

@@ -2,12 +2,29 @@
 
 use std::collections::BTreeMap;
 
-use api::ocm::{AVAILABLE, JOINED};
+use api::ocm::{AVAILABLE, JOINED, ROTATED};
 use common::conditions::Shared;
 use jiff::Timestamp;
 use serde_json::{Map, Value, json};
 
-const ROTATED: &str = "ClusterCertificateRotated";
+/// Where the renewal of the credential stands. The times are when the current credential expires.
+#[derive(Debug, PartialEq)]
+pub(crate) enum Renewal {
+    Succeeded(Timestamp),
+    Failed(String),
+    /// No renewal is needed, so a failure that the hub still shows is over.
+    NotDue(Timestamp),
+}
+
+impl Renewal {
+    /// Whether this says more than `last`, which may not have reached the hub yet.
+    pub(crate) fn supersedes(&self, last: Option<&Self>) -> bool {
+        match (self, last) {
+            (Self::NotDue(end), Some(Self::Succeeded(renewed))) => end != renewed,
+            _ => Some(self) != last,
+        }
+    }
+}
 
 type Sums = BTreeMap<String, String>;
 type Claims = Vec<(String, String)>;
@@ -24,7 +41,7 @@ pub(super) struct Facts {
 pub(super) fn patch(
     status: &Value,
     facts: &Facts,
-    renewal: Option<&Result<Timestamp, String>>,
+    renewal: Option<&Renewal>,
     now: Timestamp,
 ) -> Option<Value> {
     let (mut conditions, mut patch) = (Shared::of(status), Map::new());
@@ -49,14 +66,17 @@ pub(super) fn patch(
         None => {}
     }
     match renewal {
-        Some(Ok(end)) => conditions.set(
+        Some(Renewal::NotDue(_)) if conditions.status(ROTATED).is_none() => {}
+        Some(Renewal::Succeeded(end) | Renewal::NotDue(end)) => conditions.set(
             ROTATED,
             "True",
             "ClientCertificateUpdated",
             &format!("the credential lasts until {end}"),
             now,
         ),
-        Some(Err(why)) => conditions.set(ROTATED, "False", "ClientCertificateUpdateFailed", why, now),
+        Some(Renewal::Failed(why)) => {
+            conditions.set(ROTATED, "False", "ClientCertificateUpdateFailed", why, now)
+        }
         None => {}
     }
     patch.extend((conditions != Shared::of(status)).then(|| ("conditions".into(), json!(conditions.0))));
@@ -88,6 +108,23 @@ pub(super) fn patch(
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn a_failed_renewal_shows_until_the_credential_needs_none() {
+        let (facts, now) = (Facts { health: None, inventory: None }, Timestamp::UNIX_EPOCH);
+        let mut status = json!({});
+        for (renewal, expected) in [
+            (Some(Renewal::NotDue(now)), None),
+            (Some(Renewal::Failed("refused".into())), Some("False")),
+            (None, Some("False")),
+            (Some(Renewal::NotDue(now)), Some("True")),
+        ] {
+            status = patch(&status, &facts, renewal.as_ref(), now).unwrap_or(status);
+            assert_eq!(Shared::of(&status).status(ROTATED), expected, "{renewal:?}");
+        }
+        assert!(!Renewal::NotDue(now).supersedes(Some(&Renewal::Succeeded(now))));
+        assert!(Renewal::NotDue(now).supersedes(Some(&Renewal::Failed(String::new()))));
+    }
 
     #[test]
     fn only_what_differs_is_written_and_what_others_wrote_stays() {

@@ -7,7 +7,7 @@ use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
 use e2e::registration::{AVAILABLE, Agent, Cluster, Files, Hub, Ocm, managed_clusters};
-use e2e::{ControlPlane, Options, binaries, manifests, step};
+use e2e::{ControlPlane, Options, binaries, eventually, manifests, step};
 use kube::ResourceExt;
 use serde_json::{Value, json};
 
@@ -104,6 +104,7 @@ fn collect(path: String, schema: &Value, found: &mut BTreeMap<String, String>) {
 pub(crate) async fn check_programs(ocm: &Ocm, crds: &str) -> Result<()> {
     let options = Options { crds: crds.to_owned(), ..Options::default() };
     on_their_hub(ocm, &options).await?;
+    from_their_hub_to_ours(ocm, &options).await?;
 
     let hub = step("Starting a hub with our approver and admission policy", async {
         let hub = Hub::start(options.clone(), &[]).await?;
@@ -116,7 +117,9 @@ pub(crate) async fn check_programs(ocm: &Ocm, crds: &str) -> Result<()> {
     .await?;
     hub.approver.explain(theirs_then_ours(ocm, &hub, &options).await)?;
     hub.approver.explain(ours_then_theirs(ocm, &hub, &options).await)?;
+    hub.approver.explain(name_is_used_again(ocm, &hub, &options).await)?;
     println!("OCM: each agent works on the other's hub, and with the other's Secret.");
+    println!("OCM: its agent stays out of our hub once its cluster is deleted and the name is used again.");
     Ok(())
 }
 
@@ -151,6 +154,8 @@ async fn theirs_then_ours(ocm: &Ocm, hub: &Hub, options: &Options) -> Result<()>
     let theirs = ocm.agent(&managed, &cluster.name, &hub.listed).await?;
     theirs.explain(step("OCM's agent joins our hub", available(&cluster)).await)?;
     drop(theirs);
+    let certificate = &agent.files().await?["tls.crt"];
+    step("Our hub shows when its certificate expires", cluster.shows_expiry_of(certificate)).await?;
 
     let before = Credential::of(&cluster, &agent).await?;
     let ours = agent.spawn().await?;
@@ -167,6 +172,70 @@ async fn ours_then_theirs(ocm: &Ocm, hub: &Hub, options: &Options) -> Result<()>
     let before = Credential::of(&cluster, &agent).await?;
     let theirs = ocm.agent(&managed, &cluster.name, &hub.listed).await?;
     theirs.explain(step("OCM's agent takes over its Secret", before.lives_on(&cluster, &agent)).await)
+}
+
+/// Both clusters run their agent, and the first one's is left running.
+async fn name_is_used_again(ocm: &Ocm, hub: &Hub, options: &Options) -> Result<()> {
+    let cluster = hub.cluster("reused")?;
+    let (first, second) = (managed_cluster(options).await?, managed_cluster(options).await?);
+    let first_agent = Agent::install_in(&first, Ocm::AGENT_NAMESPACE, &cluster.name, &hub.listed)?;
+    let second_agent = Agent::install_in(&second, Ocm::AGENT_NAMESPACE, &cluster.name, &hub.listed)?;
+    let deleted = ocm.agent(&first, &cluster.name, &hub.listed).await?;
+    let old = step("OCM's agent joins our hub, and its cluster is deleted", async {
+        available(&cluster).await?;
+        let old = first_agent.client_with(&first_agent.files().await?).await?;
+        managed_clusters(&old).get(&cluster.name).await?;
+        cluster.delete().await?;
+        cluster.gone().await?;
+        Ok(old)
+    })
+    .await;
+    let old = deleted.explain(old)?;
+
+    let successor = ocm.agent(&second, &cluster.name, &hub.listed).await?;
+    successor.explain(step("Another of its agents joins under that name", available(&cluster)).await)?;
+    drop(deleted);
+    let restarted = ocm.agent(&first, &cluster.name, &hub.listed).await?;
+    let stays_out = step("The first stays out, also after a restart", async {
+        cluster.heartbeats(3).await?;
+        cluster.shuts_out(&old).await?;
+        cluster.shuts_out(&first_agent.client_with(&first_agent.files().await?).await?).await?;
+        let holder = cluster.get().await?.annotations().get("kubetrust.io/agent-name").cloned();
+        ensure!(holder.as_ref() == second_agent.files().await?.get("agent-name"), "the holder is {holder:?}");
+        Ok(())
+    })
+    .await;
+    restarted.explain(stays_out)
+}
+
+/// Their hub controller binds the cluster's group and names no holder. Their agent renews such short-lived
+/// certificates at once, since Kubernetes backdates them by five minutes.
+async fn from_their_hub_to_ours(ocm: &Ocm, options: &Options) -> Result<()> {
+    let short_lived = Options { signing_duration: Some(Duration::from_secs(60)), ..options.clone() };
+    let plane = step("Starting a hub that signs for 60 s", ControlPlane::start(short_lived)).await?;
+    plane.apply(WATCH_REQUESTS).await?;
+    let (controller, bootstrap) = step("Starting OCM's hub controller", ocm.hub(&plane)).await?;
+    let (managed, cluster) = (managed_cluster(options).await?, Cluster::on(&plane, "inherited")?);
+    let agent = Agent::install_in(&managed, Ocm::AGENT_NAMESPACE, &cluster.name, &bootstrap)?;
+    let theirs = ocm.agent(&managed, &cluster.name, &bootstrap).await?;
+    controller.explain(theirs.explain(step("OCM's agent joins OCM's hub", available(&cluster)).await))?;
+    drop(controller);
+
+    plane.apply_path(binaries::repository().join("charts/registration-approver/files/policy.yaml")).await?;
+    let approver = Hub::spawn_approver(&plane).await?;
+    let inherited = step("Our approver takes over, and learns the holder from a renewal", async {
+        let name = agent.files().await?["agent-name"].clone();
+        eventually("the cluster has a holder", || async {
+            let holder = cluster.get().await?.annotations().get("kubetrust.io/agent-name").cloned();
+            ensure!(holder.as_ref() == Some(&name), "it has {holder:?}");
+            Ok(())
+        })
+        .await?;
+        agent.changed("tls.crt", &agent.files().await?).await?;
+        cluster.heartbeats(2).await.map(drop)
+    })
+    .await;
+    approver.explain(theirs.explain(inherited))
 }
 
 async fn managed_cluster(options: &Options) -> Result<ControlPlane> {

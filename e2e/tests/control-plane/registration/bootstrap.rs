@@ -7,7 +7,7 @@ use e2e::{Tunnel, eventually};
 use k8s_openapi::api::certificates::v1::CertificateSigningRequest;
 use kube::api::{Patch, PatchParams};
 use kube::{Api, ResourceExt};
-use openssl::base64::encode_block;
+use openssl::base64::{decode_block, encode_block};
 use serde_json::json;
 
 use super::scene::{Scene, with_field, with_void_token};
@@ -211,5 +211,37 @@ async fn of_several_hubs_an_agent_takes_the_first_that_works_and_the_next_when_i
     scene.cluster.accept(false).await?;
     elsewhere.condition(AVAILABLE, "True").await?;
     assert_eq!(scene.stored_hub().await?["server"], scene.other.plane.url());
+    Ok(())
+}
+
+#[tokio::test]
+async fn a_root_that_the_hubs_ca_gains_or_loses_needs_no_bootstrap_and_stops_no_heartbeat() -> Result<()> {
+    let scene = Scene::new("rerooted").await?;
+    let program = scene.join().await?;
+    let available = scene.cluster.condition(AVAILABLE, "True").await?;
+    let field = "certificate-authority-data";
+    let in_use = decode_block(scene.hub.listed["clusters"][0]["cluster"][field].as_str().context("no CA")?)?;
+    let next = Credential::root("the hub's next CA")?.certificate_pem()?;
+    let set_roots = |pem: &[u8]| {
+        scene.agent.set_bootstrap(&with_void_token(&with_field(&scene.hub.listed, field, &encode_block(pem))))
+    };
+
+    let (both, before) = ([&in_use[..], &next].concat(), scene.agent.files().await?);
+    set_roots(&both)?;
+    let gained = scene.agent.changed("tls.crt", &before).await?;
+    assert_eq!(scene.stored_hub().await?[field], encode_block(&both));
+
+    // The root that the hub still serves with is dropped too soon.
+    set_roots(&next)?;
+    scene.cluster.condition("ClusterCertificateRotated", "False").await?;
+    scene.cluster.heartbeats(1).await?;
+    assert!(scene.agent.files().await? == gained, "the Secret has changed");
+
+    set_roots(&in_use)?;
+    scene.agent.changed("kubeconfig", &gained).await?;
+    assert_eq!(scene.stored_hub().await?[field], encode_block(&in_use));
+    scene.cluster.condition("ClusterCertificateRotated", "True").await?;
+    assert_eq!(scene.cluster.condition(AVAILABLE, "True").await?, available);
+    assert!(!program.logs().contains("refuses the credential"), "{}", program.logs());
     Ok(())
 }

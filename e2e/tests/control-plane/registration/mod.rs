@@ -3,6 +3,7 @@
 mod approval;
 mod availability;
 mod bootstrap;
+mod holders;
 mod joining;
 mod policy;
 mod removal;

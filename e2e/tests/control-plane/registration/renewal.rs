@@ -1,11 +1,11 @@
-//! Renewals that outlast the process that began them.
+//! Renewals that outlast the process that began them, or that fail.
 
 use std::fs;
 use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
 use e2e::registration::{Agent, Files};
-use e2e::{ControlPlane, Fault, Rule, eventually};
+use e2e::{ControlPlane, Fault, Rule, Tunnel, eventually};
 use k8s_openapi::api::admissionregistration::v1::ValidatingAdmissionPolicyBinding;
 use k8s_openapi::api::certificates::v1::CertificateSigningRequest;
 use k8s_openapi::api::core::v1::Secret;
@@ -17,9 +17,11 @@ use openssl::pkey::PKey;
 use openssl::x509::X509;
 use serde_json::{Value, json};
 
-use super::scene::Scene;
+use super::scene::{Scene, with_field};
 
 const PENDING: &str = "hub-kubeconfig-secret-pending";
+const ROTATED: &str = "ClusterCertificateRotated";
+const CURRENT: &str = "ClusterCredentialCurrent";
 
 /// Joins, stops the agent, and leaves it a certificate that has an hour of its day left.
 async fn overdue(scene: &Scene) -> Result<Files> {
@@ -200,5 +202,80 @@ async fn a_renewal_goes_ahead_where_no_secret_can_be_created() -> Result<()> {
     let new = scene.agent.changed("tls.crt", &old).await?;
     scene.agent.client_with(&new).await?.apiserver_version().await?;
     assert!(program.logs().contains("no-more-secrets"), "{}", program.logs());
+    Ok(())
+}
+
+/// Checks that the hub shows a renewal failing for `cause`, and the expiry of the credential in `files`.
+async fn shows_failure(scene: &Scene, files: &Files, cause: &str) -> Result<()> {
+    let rotated = scene.cluster.condition(ROTATED, "False").await?;
+    assert!(rotated["message"].as_str().is_some_and(|message| message.contains(cause)), "{rotated}");
+    let expiry = scene.cluster.shows_expiry_of(&files["tls.crt"]).await?.as_second() as f64;
+    assert_eq!(scene.cluster.condition(CURRENT, "False").await?["reason"], "RenewalOverdue");
+    let (approver, labels) = (&scene.hub.approver, [("managed_cluster", scene.cluster.name.as_str())]);
+    eventually("the approver's metrics show it", || async {
+        let found = (
+            approver.metric("registration_cluster_renewal_failing", &labels).await?,
+            approver.metric("registration_cluster_credential_expiration_timestamp_seconds", &labels).await?,
+        );
+        ensure!(found == (Some(1.0), Some(expiry)), "they are {found:?}");
+        Ok(())
+    })
+    .await
+}
+
+#[tokio::test]
+async fn a_renewal_whose_request_is_refused_shows_on_the_hub_until_it_succeeds() -> Result<()> {
+    let scene = Scene::new("barred").await?;
+    let old = overdue(&scene).await?;
+    let requests = Api::<CertificateSigningRequest>::all(scene.cluster.client.clone());
+    let mut probe = scene.cluster.requests().await?.remove(0);
+    probe.metadata = serde_json::from_value(json!({ "name": "barred-probe" }))?;
+    let dry_run = PostParams { dry_run: true, ..PostParams::default() };
+    let creation = rule("certificates.k8s.io", "CREATE", "certificatesigningrequests");
+    let barred = ("stall-barred", creation, "object.metadata.name.startsWith('barred-')");
+    bar(&scene.hub.plane, barred, async || requests.create(&dry_run, &probe).await).await?;
+
+    let _program = scene.agent.start().await?;
+    shows_failure(&scene, &old, "stall-barred").await?;
+    resume_signing(&scene).await?;
+    scene.cluster.shows_expiry_of(&scene.agent.changed("tls.crt", &old).await?["tls.crt"]).await?;
+    scene.cluster.condition(ROTATED, "True").await?;
+    scene.cluster.condition(CURRENT, "True").await.map(drop)
+}
+
+#[tokio::test]
+async fn a_credential_that_cannot_be_stored_shows_on_the_hub_as_a_failure_and_not_as_in_use() -> Result<()> {
+    let scene = Scene::new("frozen").await?;
+    let old = overdue(&scene).await?;
+    let immutable = Patch::Merge(json!({ "immutable": true }));
+    scene.agent.secrets.patch(Agent::SECRET, &PatchParams::default(), &immutable).await?;
+
+    let _program = scene.agent.start().await?;
+    shows_failure(&scene, &old, "immutable").await?;
+    scene.cluster.delete().await?;
+    scene.cluster.gone().await?;
+    let metrics = scene.hub.approver.metrics().await?;
+    assert!(!metrics.contains(r#"managed_cluster="frozen""#), "{metrics}");
+    Ok(())
+}
+
+#[tokio::test]
+async fn heartbeats_and_renewals_go_on_while_a_bootstrap_with_a_changed_kubeconfig_waits() -> Result<()> {
+    let scene = Scene::new("rerouted").await?;
+    let old = overdue(&scene).await?;
+    let tunnel = Tunnel::start(&scene.hub.plane)?;
+    scene.agent.set_bootstrap(&with_field(&scene.hub.unlisted, "proxy-url", &tunnel.url()))?;
+
+    let program = scene.agent.spawn().await?;
+    let renewed = scene.agent.changed("tls.crt", &old).await?;
+    assert_eq!(renewed["kubeconfig"], old["kubeconfig"]);
+    scene.cluster.heartbeats(1).await?;
+    let request = scene.cluster.pending_request().await?;
+    program.wait_until_unready(&format!("kubectl certificate approve {request}")).await?;
+
+    scene.cluster.approve(&request).await?;
+    program.wait_until_ready().await?;
+    assert_eq!(scene.stored_hub().await?["proxy-url"], tunnel.url());
+    assert_eq!(scene.cluster.requests().await?.len(), 3);
     Ok(())
 }

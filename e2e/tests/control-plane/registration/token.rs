@@ -32,6 +32,7 @@ async fn a_cluster_joins_with_a_sealed_token_that_denial_voids_for_good() -> Res
     managed_clusters(&agent).get("bearer").await?;
     work_access(&agent, "bearer", true).await?;
     work_access(&agent, "default", false).await?;
+    scene.cluster.condition("ClusterCredentialCurrent", "True").await?;
 
     scene.cluster.accept(false).await?;
     unauthorized(&agent).await?;

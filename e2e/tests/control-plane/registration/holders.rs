@@ -1,0 +1,224 @@
+//! Only the holder has a cluster's access: an agent that was deleted or replaced stays out.
+
+use anyhow::{Result, ensure};
+use e2e::registration::{ACCEPTED, Agent, Cluster, Hub, managed_clusters};
+use e2e::{Options, eventually};
+use futures::future::try_join_all;
+use k8s_openapi::api::core::v1::ServiceAccount;
+use k8s_openapi::api::rbac::v1::ClusterRoleBinding;
+use kube::api::{DeleteParams, Patch, PatchParams};
+use kube::{Api, Client};
+use serde_json::{Value, json};
+
+use super::hubs;
+use super::requests::{PREFIX, Request, approved, left_pending};
+use super::scene::{HOLDER, ROLE, Scene, unauthorized, work_access};
+
+const DRIVERS: [&str; 2] = ["csr", "token"];
+
+async fn scene(name: &str, driver: &str) -> Result<Scene> {
+    let mut scene = Scene::new(&format!("{name}-{driver}")).await?;
+    scene.agent.args.push(format!("--registration-auth={driver}"));
+    Ok(scene)
+}
+
+async fn patch_metadata(cluster: &Cluster<'_>, metadata: Value) -> Result<()> {
+    let patch = Patch::Merge(json!({ "metadata": metadata }));
+    managed_clusters(&cluster.client).patch(&cluster.name, &PatchParams::default(), &patch).await?;
+    Ok(())
+}
+
+#[tokio::test]
+async fn a_deleted_cluster_stays_out_when_its_name_and_even_its_agent_id_are_used_again() -> Result<()> {
+    let check = async |driver| {
+        let (mut first, mut second) = (scene("reused", driver).await?, scene("reused", driver).await?);
+        first.agent.args.push("--agent-id=fixed".to_owned());
+        second.agent.args.push("--agent-id=fixed".to_owned());
+        let _first = first.join().await?;
+        let (cluster, old) = (&first.cluster, first.as_agent().await?);
+        cluster.delete().await?;
+        cluster.gone().await?;
+
+        let program = second.join().await?;
+        cluster.shuts_out(&old).await?;
+        let files = second.agent.files().await?;
+        assert_eq!(files["agent-name"], "fixed.2");
+
+        program.terminate().await?;
+        let _second = second.agent.start().await?;
+        assert!(second.agent.files().await? == files, "the Secret has changed");
+        anyhow::Ok(())
+    };
+    try_join_all(DRIVERS.map(check)).await.map(drop)
+}
+
+#[tokio::test]
+async fn no_approval_lets_a_deleted_clusters_agent_back_in_under_its_name() -> Result<()> {
+    let scene = Scene::new("banished").await?;
+    scene.join().await?.kill()?;
+    let (cluster, old) = (&scene.cluster, scene.as_agent().await?);
+    let name = scene.agent.files().await?["agent-name"].clone();
+    cluster.delete().await?;
+    cluster.gone().await?;
+    let request = Request::new("banished", &name).file(&scene.as_user(&scene.hub.listed).await?).await?;
+
+    cluster.create(json!({ "hubAcceptsClient": true })).await?;
+    cluster.condition(ACCEPTED, "True").await?;
+    left_pending(cluster, &request).await?;
+    cluster.approve(&request).await?;
+    // A cluster's requests are judged together, so the approval has been seen once a later request has.
+    let later = Request::new("banished", "later").file(&scene.as_user(&scene.hub.unlisted).await?).await?;
+    left_pending(cluster, &later).await?;
+    assert_eq!(scene.annotation(HOLDER).await?, None);
+    cluster.shuts_out(&old).await
+}
+
+#[tokio::test]
+async fn a_deleted_clusters_agent_that_bootstraps_again_does_not_take_its_successors_place() -> Result<()> {
+    let (first, second) = (Scene::new("haunted").await?, Scene::new("haunted").await?);
+    let _first = first.join().await?;
+    first.cluster.delete().await?;
+    first.cluster.gone().await?;
+    let damage = Patch::Merge(json!({ "stringData": { "tls.key": "not a key" } }));
+    first.agent.secrets.patch(Agent::SECRET, &PatchParams::default(), &damage).await?;
+    first.cluster.pending_request().await?;
+
+    let _second = second.join().await?;
+    assert_eq!(second.annotation(HOLDER).await?.as_ref(), second.agent.files().await?.get("agent-name"));
+    assert_eq!(first.agent.files().await?["tls.key"], "not a key");
+    Ok(())
+}
+
+#[tokio::test]
+async fn an_agent_that_joins_afresh_after_a_deletion_leaves_its_old_certificate_useless() -> Result<()> {
+    let scene = Scene::new("robbed").await?;
+    let program = scene.join().await?;
+    let (stolen, old) = (scene.as_agent().await?, scene.agent.files().await?);
+    scene.cluster.delete().await?;
+    scene.cluster.gone().await?;
+    // Without its record, the hub knows nothing of the old name.
+    scene.hub.plane.kubectl(&["annotate", "namespace", "robbed", "kubetrust.io/holders-"]).await?;
+
+    scene.agent.secrets.delete(Agent::SECRET, &DeleteParams::default()).await?;
+    scene.agent.changed("agent-name", &old).await?;
+    work_access(&scene.as_agent().await?, "robbed", true).await?;
+    program.wait_until_ready().await?;
+    scene.cluster.shuts_out(&stolen).await
+}
+
+#[tokio::test]
+async fn a_replaced_holder_stays_out_also_after_a_denial_is_lifted() -> Result<()> {
+    let check = async |driver| {
+        let (first, second) = (scene("replaced", driver).await?, scene("replaced", driver).await?);
+        first.join().await?.kill()?;
+        let (cluster, old) = (&first.cluster, first.as_agent().await?);
+        let program = second.agent.spawn().await?;
+        cluster.approve(&cluster.pending_request().await?).await?;
+        program.wait_until_ready().await?;
+        cluster.shuts_out(&old).await?;
+        if driver == "token" {
+            return unauthorized(&old).await;
+        }
+
+        cluster.accept(false).await?;
+        cluster.condition(ACCEPTED, "False").await?;
+        cluster.accept(true).await?;
+        work_access(&second.as_agent().await?, &cluster.name, true).await?;
+        cluster.shuts_out(&old).await?;
+
+        // An administrator can undo an approval that was a mistake.
+        patch_metadata(
+            cluster,
+            json!({ "annotations": { HOLDER: first.agent.files().await?["agent-name"] } }),
+        )
+        .await?;
+        work_access(&old, &cluster.name, true).await?;
+        work_access(&second.as_agent().await?, &cluster.name, false).await
+    };
+    try_join_all(DRIVERS.map(check)).await.map(drop)
+}
+
+#[tokio::test]
+async fn the_holder_keeps_its_access_when_an_edit_drops_its_annotation() -> Result<()> {
+    let scene = Scene::new("overwritten").await?;
+    let _program = scene.join().await?;
+    let name = scene.agent.files().await?["agent-name"].clone();
+    patch_metadata(&scene.cluster, json!({ "annotations": null })).await?;
+    scene.cluster.heartbeats(2).await?;
+
+    let renewal = Request::new("overwritten", &name).file(&scene.as_agent().await?).await?;
+    approved(&scene.cluster, &renewal).await?;
+    assert_eq!(scene.annotation(HOLDER).await?, Some(name));
+    Ok(())
+}
+
+/// Joins a cluster to `hub`, stops its agent, and returns a client with its credential and the agent's name.
+async fn join_once(hub: &Hub, name: &str, driver: &str) -> Result<(Client, String)> {
+    let mut agent = Agent::install(&hubs().await?.brief.plane, name, &hub.listed).await?;
+    agent.args.push(format!("--registration-auth={driver}"));
+    agent.start().await?.kill()?;
+    let files = agent.files().await?;
+    Ok((agent.client_with(&files).await?, files["agent-name"].clone()))
+}
+
+/// Leaves the hub's objects for `cluster` as a hub controller that binds the cluster's group does.
+async fn bind_to_group(hub: &Hub, cluster: &str) -> Result<()> {
+    let group = json!({ "kind": "Group", "name": format!("{PREFIX}:{cluster}") });
+    let (name, patch) = (format!("{ROLE}:{cluster}"), Patch::Merge(json!({ "subjects": [group] })));
+    Api::<ClusterRoleBinding>::all(hub.plane.client()?).patch(&name, &PatchParams::default(), &patch).await?;
+    hub.plane.kubectl(&["annotate", "namespace", cluster, "kubetrust.io/holders-"]).await?;
+    patch_metadata(&hub.cluster(cluster)?, json!({ "annotations": null })).await
+}
+
+#[tokio::test]
+async fn a_new_approver_shuts_out_clusters_deleted_in_its_absence_and_keeps_those_it_inherits() -> Result<()>
+{
+    const FLAGS: [&str; 1] = ["--enabled-registration-drivers=csr,token"];
+    let mut hub = Hub::start(Options::default(), &FLAGS).await?;
+    let deleted = [("gone-csr", "csr"), ("gone-token", "token"), ("gone-group", "csr")];
+    let old = try_join_all(deleted.map(|(name, driver)| join_once(&hub, name, driver))).await?;
+    let (inherited, agent) = join_once(&hub, "inherited", "csr").await?;
+    let (bearer, _) = join_once(&hub, "bearer", "token").await?;
+    hub.approver.kill()?;
+
+    bind_to_group(&hub, "inherited").await?;
+    bind_to_group(&hub, "gone-group").await?;
+    let accounts = Api::<ServiceAccount>::namespaced(hub.plane.client()?, "kubetrust-agents");
+    let bare = Patch::Merge(json!({ "metadata": { "annotations": null } }));
+    let account = accounts.patch("bearer", &PatchParams::default(), &bare).await?;
+    for (name, _) in deleted {
+        let cluster = hub.cluster(name)?;
+        cluster.delete().await?;
+        patch_metadata(&cluster, json!({ "finalizers": null })).await?;
+        cluster.create(json!({ "hubAcceptsClient": true })).await?;
+    }
+    let renewal = Request::new("gone-group", &old[2].1).file(&old[2].0).await?;
+    hub.restart_approver(&FLAGS).await?;
+
+    for ((name, _), (client, _)) in deleted.iter().zip(&old) {
+        let cluster = hub.cluster(name)?;
+        cluster.condition(ACCEPTED, "True").await?;
+        eventually("the deleted cluster is out", || cluster.shuts_out(client)).await?;
+    }
+    left_pending(&hub.cluster("gone-group")?, &renewal).await?;
+    eventually("the deleted cluster's account is gone, and the other is adopted", || async {
+        ensure!(accounts.get_opt("gone-token").await?.is_none(), "it is there");
+        let adopted = accounts.get("bearer").await?.metadata;
+        ensure!(adopted.uid == account.metadata.uid && adopted.annotations.is_some(), "it is {adopted:?}");
+        Ok(())
+    })
+    .await?;
+    work_access(&bearer, "bearer", true).await?;
+
+    work_access(&inherited, "inherited", true).await?;
+    let cluster = hub.cluster("inherited")?;
+    approved(&cluster, &Request::new("inherited", &agent).file(&inherited).await?).await?;
+    let bindings = Api::<ClusterRoleBinding>::all(hub.plane.client()?);
+    eventually("the renewal has narrowed the binding to the holder", || async {
+        let subjects = bindings.get(&format!("{ROLE}:inherited")).await?.subjects.unwrap_or_default();
+        let names: Vec<_> = subjects.into_iter().map(|subject| subject.name).collect();
+        ensure!(names == [format!("{PREFIX}:inherited:{agent}")], "it names {names:?}");
+        Ok(())
+    })
+    .await
+}
