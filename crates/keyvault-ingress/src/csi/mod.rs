@@ -53,8 +53,17 @@ async fn has_secret(cluster: &Cluster, owner: &Owner, source: &Source, report: &
         return None;
     }
     let class = provider_class::reconcile(cluster, owner, source, report).await?;
-    let placeholder =
-        placeholder::reconcile(cluster, owner, source, &class, existing_class.is_none(), report).await?;
+    let may_have_secret = secret.is_some() || !cluster.flags.watch_secrets;
+    let placeholder = placeholder::reconcile(
+        cluster,
+        owner,
+        source,
+        &class,
+        existing_class.is_none(),
+        may_have_secret,
+        report,
+    )
+    .await?;
     if let Some(cause) = &placeholder.content.refusal {
         report.add(placeholder::FAILED.with(format!(
             "Deployment {} cannot start the pod for which the CSI driver writes the Secret: {cause}",

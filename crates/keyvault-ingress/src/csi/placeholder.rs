@@ -20,6 +20,8 @@ use crate::owner::{Kind, Owner, OwnerId};
 use crate::report::{Reason, Report};
 
 pub(super) const FAILED: Reason = Reason::FailedUpdateOrCreatePlaceholderPodDeployment;
+/// The `revisionHistoryLimit` with which no ReplicaSet is pruned, and so not the one that owns the Secret.
+pub(super) const KEEP_ALL_REVISIONS: i32 = i32::MAX;
 const DRIVER: &str = "secrets-store.csi.k8s.io";
 const MAX_LABEL_BYTES: usize = 63;
 
@@ -59,6 +61,9 @@ pub(crate) struct Placeholder {
     /// Why the API server refuses its ReplicaSet or its pod.
     pub(super) refusal: Option<String>,
     pub(super) is_available: bool,
+    /// Whether all its pods have the current template.
+    is_updated: bool,
+    keeps_all_revisions: bool,
 }
 
 impl Content for Placeholder {
@@ -78,6 +83,8 @@ impl Content for Placeholder {
                 .and_then(|condition| condition["message"].as_str())
                 .map(|message| shorten(message.to_owned(), MAX_MESSAGE_BYTES)),
             is_available: status["availableReplicas"].as_u64().is_some_and(|count| count > 0),
+            is_updated: status["replicas"] == status["updatedReplicas"],
+            keeps_all_revisions: spec["revisionHistoryLimit"] == KEEP_ALL_REVISIONS,
             follows_class: controller
                 .is_some_and(|it| it.kind == PROVIDER_CLASS && Some(&it.name) == metadata.name.as_ref()),
             replicas: spec["replicas"].as_u64(),
@@ -141,6 +148,7 @@ pub(super) async fn reconcile(
     source: &Source,
     class: &Held<ProviderClass>,
     is_new: bool,
+    may_have_secret: bool,
     report: &mut Report,
 ) -> Option<Arc<Held<Placeholder>>> {
     let (store, key) = (&cluster.placeholders, report.key.clone());
@@ -152,8 +160,18 @@ pub(super) async fn reconcile(
         "metadata": pod_metadata(owner, &selector, class.content.generation),
         "spec": pod_spec(&cluster.flags, key.name(), &source.identity),
     });
-    let spec =
+    let mut spec =
         json!({ "replicas": 1, "revisionHistoryLimit": 2, "selector": selector, "template": template });
+    // The driver adds a ReplicaSet to the Secret's owners some seconds after its pod has mounted. After rollouts that
+    // never got that far, the next one to complete would prune the only owner before then.
+    let must_keep_revisions =
+        |Placeholder { digest, is_available, is_updated, keeps_all_revisions, .. }: &Placeholder| {
+            let interrupts_rollout = *digest != written(&spec) && !(*is_available && *is_updated);
+            *keeps_all_revisions || (may_have_secret && interrupts_rollout)
+        };
+    if seen.as_ref().is_some_and(|it| must_keep_revisions(&it.content)) {
+        spec["revisionHistoryLimit"] = json!(KEEP_ALL_REVISIONS);
+    }
     match seen.as_deref() {
         // This Deployment belongs to another owner's deleted class, so wait for garbage collection.
         Some(it)

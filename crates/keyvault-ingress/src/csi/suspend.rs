@@ -1,13 +1,13 @@
 //! Stops the CSI driver from reading a certificate, without the Secret losing its owner.
 //!
 //! That owner is the placeholder's ReplicaSet, which stays when the Deployment is scaled down. Each step can be
-//! repeated after a crash, and applying the two objects again undoes both.
+//! repeated after a crash, and applying the two objects again resumes the syncing.
 
 use std::sync::Arc;
 
 use serde_json::json;
 
-use super::placeholder::{self, FAILED};
+use super::placeholder::{self, FAILED, KEEP_ALL_REVISIONS};
 use super::{Placeholder, ProviderClass};
 use crate::cluster::Cluster;
 use crate::held::Held;
@@ -42,7 +42,7 @@ pub(crate) async fn suspend(
     let placeholder = placeholder.filter(|it| it.marks.belongs_to(&class.marks.uid));
     if let Some(running) = placeholder.as_ref().filter(|it| it.content.replicas != Some(0)) {
         // With no rollout left to finish, old ReplicaSets would be pruned, and the oldest may be the Secret's owner.
-        let spec = json!({ "replicas": 0, "revisionHistoryLimit": i32::MAX });
+        let spec = json!({ "replicas": 0, "revisionHistoryLimit": KEEP_ALL_REVISIONS });
         let patch = json!({ "metadata": { "resourceVersion": running.version }, "spec": spec });
         report.attempt(FAILED, placeholders.api.update(&key, &patch).await)?;
     }

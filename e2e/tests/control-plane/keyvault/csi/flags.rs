@@ -106,7 +106,7 @@ async fn grants_limit_the_shared_identity_and_a_withdrawn_one_stops_the_driver_b
     failing(None).await?;
 
     std::fs::write(&file, grants("web"))?;
-    scene.as_on_aks("keyvault-shop", &scene.get(INGRESS, "shop").await?, None).await?;
+    scene.resumed("keyvault-shop", &scene.get(INGRESS, "shop").await?).await?;
     assert_eq!(scene.get(SECRET, "keyvault-shop").await?, secret);
     Ok(())
 }

@@ -1,10 +1,12 @@
 //! A Secret stays while an Ingress or a listener names it, with the real garbage collector.
 
-use anyhow::Result;
+use anyhow::{Result, ensure};
+use e2e::eventually;
+use kube::api::Patch;
 use serde_json::json;
 
-use super::scene::{GATEWAY, INGRESS, SECRET, SPC, Scene};
-use super::wire::{URI, WEB, listener};
+use super::scene::{DEPLOYMENT, GATEWAY, INGRESS, POD, REPLICA_SET, SECRET, SPC, Scene, text};
+use super::wire::{GENERATION, URI, WEB, listener};
 
 #[tokio::test]
 async fn a_secret_in_use_outlasts_its_annotation_its_class_and_its_owner() -> Result<()> {
@@ -37,7 +39,7 @@ async fn a_secret_in_use_outlasts_its_annotation_its_class_and_its_owner() -> Re
     assert_eq!(scene.list(SECRET).await?, secrets);
 
     let plain = scene.annotate(INGRESS, "plain", json!({ URI: WEB })).await?;
-    scene.as_on_aks("keyvault-plain", &plain, None).await?;
+    scene.resumed("keyvault-plain", &plain).await?;
     scene.patch(INGRESS, "moved", json!({ "spec": { "tls": null } })).await?;
     scene.delete(INGRESS, "borrower").await?;
     scene.cleaned_up("keyvault-moved").await?;
@@ -63,4 +65,37 @@ async fn a_renamed_listener_keeps_its_old_secret_until_the_new_one_exists() -> R
     scene.driver_secret(new, "served").await?;
     scene.shows(GATEWAY, "edge", reference, json!(new)).await?;
     scene.cleaned_up(old).await
+}
+
+#[tokio::test]
+async fn the_replica_set_that_owns_the_secret_outlasts_a_rollout_that_follows_failed_ones() -> Result<()> {
+    let (scene, name) = (Scene::new().await?, "keyvault-shop");
+    let _operator = scene.start(&[]).await?;
+    scene.served("shop").await?;
+    let secret = scene.driver_secret(name, "served").await?;
+    let generation = format!("/spec/template/metadata/annotations/{}", GENERATION.replace('/', "~1"));
+    for attempt in 2..=4 {
+        scene.annotate(INGRESS, "shop", json!({ URI: format!("{WEB}-{attempt}") })).await?;
+        scene.shows(DEPLOYMENT, name, &generation, json!(attempt.to_string())).await?;
+        let revision = "/metadata/annotations/deployment.kubernetes.io~1revision";
+        scene.shows(DEPLOYMENT, name, revision, json!(attempt.to_string())).await?;
+    }
+
+    let ready =
+        json!({ "status": { "phase": "Running", "conditions": [{ "type": "Ready", "status": "True" }] } });
+    eventually("the last rollout is complete", || async {
+        for pod in scene.list(POD).await? {
+            if pod["metadata"]["annotations"][GENERATION] == "4" {
+                let name = text(&pod["metadata"]["name"]);
+                scene.api(POD).patch_status(name, &Default::default(), &Patch::Merge(&ready)).await?;
+            }
+        }
+        let conditions = scene.get(DEPLOYMENT, name).await?["status"]["conditions"].to_string();
+        ensure!(conditions.contains("NewReplicaSetAvailable"), "the conditions are {conditions}");
+        Ok(())
+    })
+    .await?;
+    scene.caught_up().await?;
+    assert_eq!((scene.names(REPLICA_SET).await?.len(), scene.get(SECRET, name).await?), (4, secret));
+    Ok(())
 }

@@ -44,6 +44,12 @@ impl Scene {
         self.shows(DEPLOYMENT, name, "/spec/replicas", json!(0)).await.map(drop)
     }
 
+    /// Waits until the driver reads [`WEB`] for the Ingress `owner` again, as the shared identity.
+    pub(super) async fn resumed(&self, name: &str, owner: &Value) -> Result<()> {
+        self.shows(SPC, name, "/spec", wire::provider_class(name, owner, None)["spec"].take()).await?;
+        self.shows(DEPLOYMENT, name, "/spec/replicas", json!(1)).await.map(drop)
+    }
+
     /// A pod of the placeholder `name`, once the controller manager has made one.
     pub(super) async fn pod(&self, name: &str) -> Result<Value> {
         eventually(&format!("{name} has a pod"), || async {

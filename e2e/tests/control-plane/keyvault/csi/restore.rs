@@ -36,7 +36,7 @@ async fn restored_objects_are_adopted_and_renew_whichever_comes_first() -> Resul
 
         scene.shows(SPC, name, "/metadata/ownerReferences", controlled_by(&restored[2])).await?;
         scene.shows(DEPLOYMENT, name, "/metadata/ownerReferences", controlled_by(&restored[1])).await?;
-        scene.as_on_aks(name, &restored[2], None).await?;
+        scene.resumed(name, &restored[2]).await?;
         assert_eq!(uid(&scene.get(DEPLOYMENT, name).await?), uid(&restored[0]));
     }
     let uri = "https://other-vault.vault.azure.net/certificates/web";
