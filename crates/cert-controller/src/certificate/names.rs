@@ -1,5 +1,7 @@
 //! The names that a Certificate asks for, and those of them that are left out so that the others are still renewed.
 
+use std::collections::BTreeSet;
+
 use api::kubeca::KubernetesNames;
 use common::Key;
 use pki::{Name, Names};
@@ -8,6 +10,8 @@ use super::plan::Observed;
 use crate::ca::{MAX_NAMES, Profile};
 use crate::issuer::Offer;
 use crate::issuer::policy::Requester;
+
+const SERVICE_NOT_FOUND: &str = "ServiceNotFound";
 
 /// A Service or a host that gets no name in the next certificate.
 #[derive(Debug)]
@@ -32,13 +36,20 @@ pub(super) fn resolve(
         Some(wanted) => service_names(seen, wanted),
         None => Default::default(),
     };
-    let count = [&spec.dns_names, &spec.ip_addresses, &spec.uris, &spec.email_addresses, &from_services]
+    let mut hosts = spec.dns_names.clone();
+    let others: usize = [&spec.ip_addresses, &spec.uris, &spec.email_addresses, &from_services]
         .into_iter()
         .map(Vec::len)
-        .sum::<usize>();
+        .sum();
+    if seen.declared.is_for_ingress {
+        omitted.extend(limit_hosts(seen, &mut hosts, MAX_NAMES.saturating_sub(others)));
+    }
+    let count = hosts.len() + others;
     // A Service is often applied just after its Certificate, and the pods should start with all their names.
     let is_first = seen.history().revision == 0 && seen.own_secret().is_none_or(|it| it.leaf().is_none());
-    if let Some(missing) = omitted.first().filter(|_| is_first || count == 0) {
+    if let Some(missing) =
+        omitted.first().filter(|it| it.reason == SERVICE_NOT_FOUND && (is_first || count == 0))
+    {
         return Err(format!("{}: {}", missing.reason, missing.message));
     } else if count == 0 {
         return Err(
@@ -50,7 +61,6 @@ pub(super) fn resolve(
         ));
     }
 
-    let mut hosts = spec.dns_names.clone();
     // These hosts are gathered from Ingresses and Gateways, and a mistake in one must not break the others.
     if seen.declared.is_for_ingress {
         let (allowed, refused) = judge_hosts(&hosts, offer, profile, requester)?;
@@ -80,7 +90,7 @@ fn service_names(seen: &Observed<'_>, wanted: &KubernetesNames) -> (Vec<String>,
         dns_names.extend(wanted.include_unqualified.then(|| format!("{name}.{namespace}.svc")));
         let Some(service) = seen.services.get(&Key::new(namespace, name)) else {
             missing.push(Omitted {
-                reason: "ServiceNotFound",
+                reason: SERVICE_NOT_FOUND,
                 message: format!(
                     "there is no Service {namespace}/{name}; create it, or remove it from spec.kubernetesNames.services"
                 ),
@@ -94,6 +104,23 @@ fn service_names(seen: &Observed<'_>, wanted: &KubernetesNames) -> (Vec<String>,
         }
     }
     (names, missing)
+}
+
+/// Shortens `hosts` to `room`. Those that the stored certificate has come first, so that a new host never displaces
+/// one that is being served.
+fn limit_hosts(seen: &Observed<'_>, hosts: &mut Vec<String>, room: usize) -> Option<Omitted> {
+    let excess = hosts.len().checked_sub(room).filter(|excess| *excess > 0)?;
+    let served =
+        seen.own_secret().and_then(|secret| secret.leaf()).map_or(&[][..], |leaf| leaf.names().as_slice());
+    let served: BTreeSet<_> = served.iter().map(Name::to_string).collect();
+    hosts.sort_by_key(|host| !served.contains(host));
+    let message = format!(
+        "a certificate holds at most {MAX_NAMES} names, which leaves out {excess}, such as {:?}; give those hosts \
+         another Secret",
+        hosts[room]
+    );
+    hosts.truncate(room);
+    Some(Omitted { reason: "TooManyNames", message, names: Vec::new() })
 }
 
 /// The hosts that the issuer's policy, the profile and the CA's name constraints all allow, and the others.

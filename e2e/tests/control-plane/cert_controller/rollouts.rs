@@ -154,3 +154,30 @@ async fn a_workload_rolls_once_for_each_change_of_what_it_reads() -> Result<()> 
     let kinds = "deployments,statefulsets,daemonsets,pods";
     plane.kubectl(&["-n", &scene.name, "delete", kinds, "--all", "--wait=false"]).await.map(drop)
 }
+
+#[tokio::test]
+async fn a_workload_that_opts_in_during_a_rotation_rolls_for_the_new_root() -> Result<()> {
+    let (plane, _turn) = exclusive().await?;
+    let proxy = Proxy::start(plane)?;
+    let controller = launch(plane, &proxy, &["restart"]).await?.start().await?;
+    let scene = Scene::on(plane, &proxy, json!({ "issuerLabel": "kubeca.svc" })).await?;
+    scene.issue("web", json!({})).await?;
+    scene.apply("ServiceAccount", "default", json!({})).await?;
+    let pod = mounting(&[json!({ "secretName": "web" })]);
+    running_pod(&scene, "late", &pod, "2099-01-01T00:00:00Z").await?;
+
+    let request = format!("{}=now", key("rotate-requested"));
+    plane.kubectl(&["-n", Controller::NAMESPACE, "annotate", "secret", "kubetrust-ca", &request]).await?;
+    becomes("the rotation's phase", json!("Publishing"), || async {
+        Ok(scene.issuers.get(&scene.name).await?.data["status"]["rotation"]["phase"].take())
+    })
+    .await?;
+    becomes("the number of roots", json!(2), || async {
+        Ok(json!(String::from_utf8(scene.identity("web").await?.roots)?.matches("BEGIN").count()))
+    })
+    .await?;
+    workload(&scene, "Deployment", "late", true, pod).await?;
+
+    controller.explain(told(&scene, "late", "Restarted", "web").await)?;
+    plane.kubectl(&["-n", &scene.name, "delete", "deployments,pods", "--all", "--wait=false"]).await.map(drop)
+}

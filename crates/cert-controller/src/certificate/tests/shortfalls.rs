@@ -138,3 +138,16 @@ fn a_refused_host_is_left_out_of_an_ingresss_certificate_only() {
         assert!(alone.verdict(now).starts_with("PolicyViolation"));
     }
 }
+
+#[test]
+fn too_many_hosts_do_not_displace_those_that_are_served() {
+    let now = at("13:00:00");
+    let hosts: Vec<_> = (0..1000).map(|n| format!("a{n}.shop")).chain(["web.shop".to_owned()]).collect();
+    let label = json!({ "certificate": { "metadata": { "labels": { keys::FOR_INGRESS: "true" } } } });
+    let world = World::settled().with(&label).with(&spec(json!({ "dnsNames": hosts }))).reconciled(now);
+    assert!(names(&world).ends_with(" web.shop") && names(&world).split(' ').count() == 1000);
+    assert_eq!(
+        (reason(&world, NAMES_OMITTED).unwrap().as_str(), world.verdict(now).as_str()),
+        ("TooManyNames", "keep")
+    );
+}
