@@ -13,10 +13,15 @@ const MAX_FILE_BYTES: usize = 4 << 20;
 
 /// A file's text, whatever its byte order mark and line endings.
 pub fn read_text(file: &Path) -> Result<String> {
+    Ok(decode(&read_bytes(file)?))
+}
+
+/// A file's content, unless it is too large.
+pub fn read_bytes(file: &Path) -> Result<Vec<u8>> {
     let mut bytes = Vec::new();
     File::open(file)?.take(MAX_FILE_BYTES as u64 + 1).read_to_end(&mut bytes)?;
     ensure!(bytes.len() <= MAX_FILE_BYTES, "the file is larger than 4 MiB");
-    Ok(decode(&bytes))
+    Ok(bytes)
 }
 
 /// A YAML file, or JSON if it is named so. Keys whose value is null are left out.
@@ -48,7 +53,8 @@ pub fn interpret<T: DeserializeOwned>(path: &str, value: &Value) -> Result<T> {
     })
 }
 
-fn decode(bytes: &[u8]) -> String {
+/// The text that [`read_text`] makes of a file's content.
+pub fn decode(bytes: &[u8]) -> String {
     let utf16 = |units: &[u8], unit: fn([u8; 2]) -> u16| {
         String::from_utf16_lossy(&units.as_chunks().0.iter().copied().map(unit).collect::<Vec<_>>())
     };

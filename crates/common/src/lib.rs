@@ -30,7 +30,7 @@ pub mod workqueue;
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
 pub use cache::{Cache, Ticket};
-pub use clock::Clock;
+pub use clock::{Clock, reply_date};
 pub use collection::{Collection, Selection};
 pub use error::{ApiError, Attempt, cause};
 pub use index::Index;

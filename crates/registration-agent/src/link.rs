@@ -6,7 +6,7 @@ use std::time::Duration;
 use anyhow::Result;
 use common::process::{build_client, load_kubeconfig};
 use common::{ApiError, Clock, lock};
-use http::{HeaderMap, StatusCode, header};
+use http::{HeaderMap, StatusCode};
 use jiff::{SignedDuration, Timestamp};
 use kube::Client;
 use serde_json::json;
@@ -111,8 +111,7 @@ impl Health {
     fn observe(&mut self, status: StatusCode, headers: &HeaderMap, now: Timestamp) {
         self.rejected =
             (status == StatusCode::UNAUTHORIZED).then(|| self.rejected.unwrap_or_else(Instant::now));
-        let parser = jiff::fmt::rfc2822::DateTimeParser::new();
-        if let Some(date) = headers.get(header::DATE).and_then(|date| parser.parse_timestamp(date).ok()) {
+        if let Some(date) = common::reply_date(headers) {
             self.offset =
                 Some(date.duration_since(now)).filter(|it| it.abs() > CLOCK_TOLERANCE).unwrap_or_default();
         }

@@ -12,14 +12,17 @@ use kube::{Client, Config};
 use tower::timeout::TimeoutLayer;
 use tower::util::MapResponseLayer;
 
+use crate::Clock;
 use crate::paging::PageLimit;
 
 /// Until a reply's headers arrive, so it does not cut watches short.
 const REQUEST_TIMEOUT: Duration = Duration::from_secs(30);
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(10);
 
-pub(super) async fn connect(program: &str, kubeconfig: Option<&Path>) -> Result<Client> {
-    build_client(program, find_cluster(kubeconfig).await?, |_, _| {})
+pub(super) async fn connect(program: &str, kubeconfig: Option<&Path>, clock: Clock) -> Result<Client> {
+    build_client(program, find_cluster(kubeconfig).await?, move |_, headers| {
+        clock.compare_with_reply(headers)
+    })
 }
 
 /// The cluster of `--kubeconfig`, else of `KUBECONFIG`, else the pod's own.

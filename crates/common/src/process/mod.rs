@@ -86,7 +86,8 @@ pub struct Process {
 impl Process {
     /// Loads the client's settings and starts listening, unready. It sends no request.
     pub async fn start(name: &'static str, flags: &Flags, clock: Clock) -> Result<Self> {
-        Self::with_client(name, flags, clock, client::connect(name, flags.kubeconfig.as_deref())).await
+        let client = client::connect(name, flags.kubeconfig.as_deref(), clock.clone());
+        Self::with_client(name, flags, clock, client).await
     }
 
     /// The same where there is no API server. Each request of its client fails.

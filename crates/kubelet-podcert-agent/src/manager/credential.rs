@@ -10,6 +10,8 @@ const REFRESH_JITTER: SignedDuration = SignedDuration::from_mins(5);
 /// A node whose clock is hours ahead finds each new certificate due already, and must not ask in a loop.
 const LEAST_REST: (SignedDuration, SignedDuration) =
     (SignedDuration::from_secs(10), SignedDuration::from_mins(5));
+/// How far in the future a certificate may start. The API server's clock is known only to the second.
+const SIGNER_LEAD: SignedDuration = SignedDuration::from_secs(5);
 /// Far more than ten CAs and a leaf with a thousand names.
 const MAX_CHAIN_BYTES: usize = 512 << 10;
 
@@ -26,12 +28,14 @@ pub(crate) struct Credential {
 }
 
 impl Credential {
-    /// Takes a signer's chain for `key`, or says what is wrong with it.
+    /// Takes a signer's chain for `key`, or says what is wrong with it. `clock_lag` is how far the node's clock is
+    /// behind the API server's.
     pub(super) fn accept(
         key: &PrivateKey,
         chain: &[u8],
         begin_refresh_at: Option<Timestamp>,
         now: Timestamp,
+        clock_lag: SignedDuration,
     ) -> Result<Self, String> {
         if chain.len() > MAX_CHAIN_BYTES {
             return Err("the chain is larger than 512 KiB".to_owned());
@@ -43,6 +47,10 @@ impl Credential {
         let not_after = leaf.not_after();
         if not_after <= now {
             return Err(format!("the certificate ended at {not_after}, and this node's clock says {now:.0}"));
+        }
+        let start = leaf.not_before();
+        if start.duration_since(now) > clock_lag + SIGNER_LEAD {
+            return Err(format!("the certificate is not valid until {start}; the signer's clock is ahead"));
         }
         let begin = begin_refresh_at.filter(|time| *time < not_after);
         let begin = begin.unwrap_or_else(|| refresh_time(leaf.not_before(), not_after));

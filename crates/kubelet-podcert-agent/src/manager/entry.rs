@@ -38,6 +38,8 @@ pub(super) struct Entry {
     quiet_until: Timestamp,
     /// Since the last certificate.
     refusals: u32,
+    /// How far the node's clock is behind the API server's.
+    pub(super) clock_lag: SignedDuration,
 }
 
 enum Attempt {
@@ -98,6 +100,7 @@ impl Entry {
             attempt: Attempt::Idle,
             quiet_until: Timestamp::MIN,
             refusals: 0,
+            clock_lag: SignedDuration::ZERO,
         }
     }
 
@@ -211,7 +214,8 @@ impl Entry {
         let failed = |why: &str| Absent::Failed(format!("request {} failed: {why}", request.name));
         let outcome = match &request.seen {
             Seen::Present(Answer::Issued { chain, begin_refresh_at }) => {
-                Credential::accept(&request.key, chain, *begin_refresh_at, now).map_err(|why| failed(&why))
+                Credential::accept(&request.key, chain, *begin_refresh_at, now, self.clock_lag)
+                    .map_err(|why| failed(&why))
             }
             Seen::Present(Answer::Denied(why)) => {
                 Err(Absent::Denied(format!("request {} was denied: {why}", request.name)))

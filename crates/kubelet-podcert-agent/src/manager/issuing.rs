@@ -106,6 +106,7 @@ impl IssuingManager {
     ) -> Result<Option<Step>, String> {
         let (mut register, mut notices, now) = (lock(&self.register), Vec::new(), self.parts.clock.now());
         let Some(slot) = register.get(source) else { return Ok(None) };
+        slot.entry.clock_lag = self.parts.clock.lag();
         slot.entry.settle(now, &mut notices);
         slot.entry.check_root(|chain| self.parts.roots.exclude(&attributes.declaration.signer, chain));
         slot.entry.check_services(services, now);

@@ -176,15 +176,25 @@ fn only_a_live_certificate_for_our_key_is_taken_and_only_its_blocks() {
         (good[..200].to_owned(), "unreadable"),
         (certificate_for(&key(), at("05:59:00"), at("23:00:00")) + &good, "another key"),
         (certificate_for(&ours, at("00:00:00"), now), "ended"),
+        (certificate_for(&ours, at("09:00:00"), at("23:00:00")), "the signer's clock is ahead"),
         (good.repeat(2000), "512 KiB"),
     ] {
         assert!(
-            Credential::accept(&ours, chain.as_bytes(), None, now).err().unwrap().contains(cause),
+            Credential::accept(&ours, chain.as_bytes(), None, now, SignedDuration::ZERO)
+                .err()
+                .unwrap()
+                .contains(cause),
             "{cause}"
         );
     }
+    let (slow, lag) = (at("03:00:00"), SignedDuration::from_hours(3));
+    assert!(
+        Credential::accept(&ours, good.as_bytes(), None, slow, lag).is_ok(),
+        "a node's slow clock is no cause"
+    );
     let noisy = format!("hello\n{}{}", good.replacen('\n', "\nComment: x\n\n", 1), ours.to_pem().unwrap());
-    let accept = |begin| Credential::accept(&ours, noisy.as_bytes(), Some(begin), now).unwrap();
+    let accept =
+        |begin| Credential::accept(&ours, noisy.as_bytes(), Some(begin), now, SignedDuration::ZERO).unwrap();
     assert_eq!(accept(at("07:00:00")).chain, good.as_bytes());
     // The signer's time counts, unless it would cause a loop or let the certificate lapse.
     for (begin, from) in
