@@ -34,15 +34,15 @@ data:
     for _, condition in ipairs((obj.status or {}).conditions or {}) do
       seen[condition.type] = condition
     end
-    local ready, bundle = seen.Ready, seen.CABundleValid
+    local ready, problem = seen.Ready, seen.CASecretHealthy or seen.CABundleValid
     if ready == nil or ready.observedGeneration ~= obj.metadata.generation then
       return { status = "Progressing", message = "Waiting for cert-controller" }
     end
     if ready.status ~= "True" then
       return { status = "Degraded", message = ready.message }
     end
-    if bundle ~= nil and bundle.status == "False" then
-      return { status = "Degraded", message = bundle.message }
+    if problem ~= nil and problem.status == "False" then
+      return { status = "Degraded", message = problem.message }
     end
     return { status = "Healthy", message = ready.message }
 

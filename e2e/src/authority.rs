@@ -1,12 +1,15 @@
 //! Throwaway certificate authorities, made without the code under test.
 
+use std::fs;
 use std::ops::Range;
+use std::path::{Path, PathBuf};
 
 use anyhow::Result;
 use jiff::{SignedDuration, Timestamp};
 use openssl::asn1::Asn1Time;
 use openssl::bn::BigNum;
 use openssl::ec::{EcGroup, EcKey};
+use openssl::error::ErrorStack;
 use openssl::hash::MessageDigest;
 use openssl::nid::Nid;
 use openssl::pkey::{HasPublic, PKey, PKeyRef, Private};
@@ -16,6 +19,7 @@ use openssl::x509::extension::{
 };
 use openssl::x509::{X509, X509Builder, X509Name};
 
+use crate::ControlPlane;
 use crate::sandbox::random;
 
 /// Outlasts any test, and a cluster that someone leaves running.
@@ -56,6 +60,18 @@ impl Credential {
         Draft::with(subject, self.key.clone(), lifetime)?.authority()?.sign(issuer)
     }
 
+    /// The same CA in a certificate that `adjust` may give another start, or more extensions.
+    pub fn renewed_with(
+        &self,
+        issuer: &Self,
+        adjust: impl FnOnce(&mut X509Builder) -> Result<(), ErrorStack>,
+    ) -> Result<Self> {
+        let subject = self.certificate.subject_name().to_owned()?;
+        let mut draft = Draft::with(subject, self.key.clone(), LIFETIME)?.authority()?;
+        adjust(&mut draft.builder)?;
+        draft.sign(Some(issuer))
+    }
+
     /// A leaf for both ends of TLS that names `localhost` and `127.0.0.1`. The subject is given as pairs
     /// such as `("O", "system:masters")`.
     pub fn leaf(&self, subject: &[(&str, &str)]) -> Result<Self> {
@@ -82,6 +98,33 @@ impl Credential {
     /// The key as SEC1 PEM, the only form from which the API server takes a public key too.
     pub fn key_pem(&self) -> Result<Vec<u8>> {
         Ok(self.key.ec_key()?.private_key_to_pem()?)
+    }
+}
+
+/// A directory for `--ca-dir`, whose files change at one stroke, as those of a mounted Secret do.
+pub struct Mount(PathBuf);
+
+impl Mount {
+    /// One that holds nothing yet.
+    pub fn new(plane: &ControlPlane) -> Result<Self> {
+        Ok(Self(plane.write_file("mount", "")?))
+    }
+
+    /// Where it is.
+    pub fn path(&self) -> &Path {
+        &self.0
+    }
+
+    /// Fills it with the certificates of `signers`, the key of the first, and `root`.
+    pub fn set(&self, signers: &[&Credential], root: &Credential) -> Result<()> {
+        let (directory, link) = (self.0.with_extension(random()?.to_string()), self.0.with_extension("link"));
+        let chain = signers.iter().map(|signer| signer.certificate_pem()).collect::<Result<Vec<_>>>()?;
+        fs::create_dir(&directory)?;
+        fs::write(directory.join("tls.crt"), chain.concat())?;
+        fs::write(directory.join("tls.key"), signers[0].key_pem()?)?;
+        fs::write(directory.join("ca.crt"), root.certificate_pem()?)?;
+        std::os::unix::fs::symlink(directory, &link)?;
+        Ok(fs::rename(link, &self.0)?)
     }
 }
 

@@ -44,12 +44,21 @@
     summary: The CA of ClusterIssuer {{ $labels.issuer }} ends within 30 days.
     description: Renew or rotate the CA.
     runbook_url: docs/operations.md#kubetrustcaexpiring
+- alert: KubetrustCASecretProblem
+  expr: max by (reason) (kubetrust_ca_secret_problem) == 1
+  for: 0m
+  labels:
+    severity: critical
+  annotations:
+    summary: The CA is at risk at the next restart or rotation ({{ $labels.reason }}).
+    description: Run `kubectl describe cissuer` for the cause, before any cert-controller pod is restarted.
+    runbook_url: docs/operations.md#kubetrustcasecretproblem
 - alert: KubetrustCARotationIncomplete
   expr: max by (issuer) (kubetrust_clusterissuer_rotation_incomplete) == 1
   for: 5m
   labels:
     severity: warning
   annotations:
-    summary: Some Secrets or bundles lack the new root of ClusterIssuer {{ $labels.issuer }}, and the rotation goes on.
+    summary: Some Secrets or bundles lack the new root of ClusterIssuer {{ $labels.issuer }}.
     description: Run `kubectl describe cissuer {{ $labels.issuer }}` for their names.
     runbook_url: docs/operations.md#kubetrustcarotationincomplete

@@ -880,6 +880,12 @@ spec:
                 description: Present while the CA is being replaced.
                 nullable: true
                 properties:
+                  held:
+                    description: >-
+                      While publishing, whether the annotation kubetrust.io/hold-rotation keeps the
+                      next CA from signing.
+                    nullable: true
+                    type: boolean
                   nextIssuerKeyID:
                     description: While publishing, the subject key identifier of the CA that will sign.
                     nullable: true
@@ -898,6 +904,12 @@ spec:
                     - Reissuing
                     - Retiring
                     type: string
+                  retiringKeyIDs:
+                    description: The key identifiers of the earlier CAs whose roots are still trusted.
+                    items:
+                      type: string
+                    nullable: true
+                    type: array
                   unwrittenTargets:
                     description: Some of the Secrets and bundles that could not be given the new root.
                     items:

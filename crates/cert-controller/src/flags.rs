@@ -34,7 +34,7 @@ pub(crate) struct Flags {
     #[arg(long, value_name = "NAME", default_value = "kubetrust-ca", value_parser = object_name)]
     pub(crate) ca_secret: String,
 
-    /// Create the embedded CA even though the cluster shows traces of an earlier one
+    /// Create the embedded CA even though the cluster shows traces of an earlier one, and rotate to it
     #[arg(long)]
     pub(crate) new_ca: bool,
 

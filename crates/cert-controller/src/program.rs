@@ -15,26 +15,27 @@ use common::{Clock, lock, workqueue};
 use tokio::time::{sleep, timeout};
 use tracing::{info, warn};
 
-use crate::ca::Lineup;
 use crate::ca::config::{LoadError, Source};
+use crate::ca::{Lineup, SecretProblem};
 use crate::cluster::{Cluster, Context};
 use crate::flags::Flags;
 use crate::injection::Callers;
 use crate::issuer::default::{DefaultIssuer, Mode};
 use crate::metrics::Metrics;
-use crate::rotation::{self, Keeper};
+use crate::rotation::{self, CaStore, ProblemGauge};
 use crate::signer::{general, pod};
 use crate::term::Term;
 use crate::{PROGRAM, certificate, ingress, injection, issuer, restart, rights};
 
 /// With the release of the Lease, these stay within a pod's default 30 seconds of grace.
 const WORK_DRAIN: Duration = Duration::from_secs(15);
+const WRITE_BACK_TIMEOUT: Duration = Duration::from_secs(3);
 /// For events and for the webhook's callers, side by side.
 const LAST_DRAIN: Duration = Duration::from_secs(5);
 
 pub(crate) async fn run(flags: &Flags, clock: Clock) -> Result<()> {
     flags.check()?;
-    let source = Source::from_flags(flags)?;
+    let source = Source::from_flags(flags, clock.clone())?;
     // Files that are wrong end start-up here, before anything listens.
     let loaded = load(source.as_ref()).await?.ok();
     let default_issuer = flags.default_issuer.as_deref().map(DefaultIssuer::load).transpose()?;
@@ -46,10 +47,21 @@ pub(crate) async fn run(flags: &Flags, clock: Clock) -> Result<()> {
     let metrics = Metrics::register(&mut lock(&process.registry));
     let queue_metrics = workqueue::Metrics::register(&mut lock(&process.registry));
     let leader = LeaderGauge::register(&mut lock(&process.registry));
+    let ca_problem = ProblemGauge::register(&mut lock(&process.registry));
     let mut election =
         flags.enable_leader_election.then(|| Election::new(&process, &flags.leader_election_id));
 
-    let program = Program { flags, process, source, default_issuer, events, metrics, queue_metrics, leader };
+    let program = Program {
+        flags,
+        process,
+        source,
+        default_issuer,
+        events,
+        metrics,
+        queue_metrics,
+        leader,
+        ca_problem,
+    };
     let callers = Callers::default();
     let outcome = program.serve(loaded.flatten(), election.as_mut(), callers.clone()).await;
     // After an error too, the webhook's callers are told to leave.
@@ -84,6 +96,7 @@ struct Program<'a> {
     metrics: Metrics,
     queue_metrics: workqueue::Metrics,
     leader: LeaderGauge,
+    ca_problem: ProblemGauge,
 }
 
 impl Program<'_> {
@@ -94,7 +107,7 @@ impl Program<'_> {
         callers: Callers,
     ) -> Result<()> {
         let prepared = self.process.shutdown.run_until_cancelled(self.prepare(loaded)).await;
-        let Some(keeper) = prepared.transpose()? else { return Ok(()) };
+        let Some(store) = prepared.transpose()? else { return Ok(()) };
         // A refused manifest keeps every new replica unready, which stalls a rollout, but stops no renewal.
         let vet = async {
             if let Some(issuer) = &self.default_issuer {
@@ -103,34 +116,32 @@ impl Program<'_> {
             self.process.finish_starting();
             pending().await
         };
-        tokio::select! {
+        let outcome = tokio::select! {
             biased;
-            error = injection::serve(&self.process, self.flags, keeper.authorities(), callers) => Err(error),
-            outcome = self.stand(&keeper, election) => outcome,
-            () = keeper.follow(self.source.as_ref(), self.flags.enable_operator) => Ok(()),
+            error = injection::serve(&self.process, self.flags, store.authorities(), callers) => Err(error),
+            outcome = self.stand(&store, election) => outcome,
+            () = store.follow(self.source.as_ref()) => Ok(()),
             never = vet => never,
+        };
+        if let Ok(Err(error)) = timeout(WRITE_BACK_TIMEOUT, store.write_back_at_shutdown()).await {
+            warn!("cannot make sure that the CA Secret is in place: {error:#}");
         }
+        outcome
     }
 
     /// Stands by and leads in turn, until shutdown.
-    async fn stand(&self, keeper: &Keeper, election: Option<&mut Election>) -> Result<()> {
+    async fn stand(&self, store: &CaStore, election: Option<&mut Election>) -> Result<()> {
         let shutdown = &self.process.shutdown;
-        let Some(election) = election else { return self.lead(keeper).await };
-        let term = || async {
-            // The last leader may have moved a rotation on, and a watch can lag.
-            let refresh = || keeper.refresh(self.flags.enable_operator);
-            shutdown.run_until_cancelled(self.process.insist(refresh)).await;
-            self.lead(keeper).await
-        };
-        election.stand(shutdown, term).await.unwrap_or(Ok(()))
+        let Some(election) = election else { return self.lead(store).await };
+        election.stand(shutdown, || self.lead(store)).await.unwrap_or(Ok(()))
     }
 
     /// Waits for the CRDs, the rights and the CA. Every replica does, so that a standby is ready to sign.
-    async fn prepare(&self, loaded: Option<Lineup>) -> Result<Keeper> {
+    async fn prepare(&self, loaded: Option<Lineup>) -> Result<CaStore> {
         let Self { process, flags, source, .. } = self;
         let lineup = RefCell::new(loaded);
         // The outer error may pass. The inner one ends the program, so that a wrong PIN is tried only once.
-        let attempt = async || -> Result<Result<Keeper>> {
+        let attempt = async || -> Result<Result<CaStore>> {
             if source.as_ref().is_some_and(|source| lineup.borrow().is_none() || source.has_changed()) {
                 lineup.take();
                 match load(source.as_ref()).await {
@@ -140,9 +151,23 @@ impl Program<'_> {
             }
             self.preflight().await.map_err(|missing| anyhow!("{missing}"))?;
             let configured = lineup.borrow().clone();
-            Keeper::open(process, flags, configured).await.map(Ok)
+            let opened = CaStore::open(process, flags, configured, self.ca_problem.clone()).await;
+            if let Some(problem) = opened.as_ref().err().and_then(|error| error.downcast_ref()) {
+                self.report(problem).await;
+            }
+            opened.map(Ok)
         };
         process.insist(|| async { attempt().await.map_err(|error| format!("{error:#}")) }).await
+    }
+
+    /// Says why this replica cannot start, in case no other is running to say it.
+    async fn report(&self, problem: &SecretProblem) {
+        self.ca_problem.set(Some(problem));
+        if self.flags.enable_operator
+            && let Err(error) = rotation::report_on_issuers(&self.process, &self.events, problem).await
+        {
+            warn!("{error}");
+        }
     }
 
     async fn preflight(&self) -> Result<(), Missing> {
@@ -157,8 +182,12 @@ impl Program<'_> {
     }
 
     /// Does the work until shutdown. Dropping this stops it at once.
-    async fn lead(&self, keeper: &Keeper) -> Result<()> {
+    async fn lead(&self, store: &CaStore) -> Result<()> {
         let Process { client, clock, shutdown, .. } = &self.process;
+        let begin = || async { store.begin_term().await.map_err(|error| format!("{error:#}")) };
+        let Some(start) = shutdown.run_until_cancelled(self.process.insist(begin)).await else {
+            return Ok(());
+        };
         let queue = |name| workqueue::new(name, clock.clone(), self.queue_metrics.clone());
         let (certificate_queue, certificate_worker) = queue(certificate::CONTROLLER_NAME);
         let (issuer_queue, issuer_worker) = queue(issuer::CONTROLLER_NAME);
@@ -171,7 +200,7 @@ impl Program<'_> {
             clock: clock.clone(),
             events: self.events.clone(),
             metrics: self.metrics.clone(),
-            authorities: keeper.authorities(),
+            authorities: store.authorities(),
             lane: Default::default(),
             audience: Default::default(),
             pods: injection::Pods::new(self.flags, certificate_queue.clone()),
@@ -215,7 +244,7 @@ impl Program<'_> {
             tokio::select! {
                 biased;
                 _ = async { tokio::join!(operate, signers) } => {}
-                () = Box::pin(rotation::drive(&context, keeper, &self.flags.rotation, operator)) => {}
+                () = Box::pin(rotation::drive(&context, store, self.flags)) => {}
             }
         };
         let out_of_time = async {
@@ -224,6 +253,7 @@ impl Program<'_> {
         };
         tokio::select! {
             _ = work => Ok(()),
+            () = Box::pin(rotation::keep_record(store, start)) => Ok(()),
             () = out_of_time => Ok(()),
             () = self.apply_default_issuer() => Ok(()),
             Some(ended) = watches.join_next() => Err(anyhow!("a watch has stopped: {ended:?}")),

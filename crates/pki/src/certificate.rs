@@ -18,6 +18,8 @@ pub struct Certificate {
     pub(crate) authority_key_id: Option<Box<[u8]>>,
     /// `None` if it has no name constraints of any kind.
     pub(crate) constraints: Option<Box<Constraints>>,
+    /// What in it makes clients refuse every leaf below it, if it is a CA.
+    pub(crate) defect: Option<Box<str>>,
     serial: Box<[u8]>,
     common_name: Option<Box<str>>,
     names: Names,
@@ -65,6 +67,7 @@ impl Certificate {
             subject_key_id: None,
             authority_key_id: None,
             constraints: None,
+            defect: None,
             serial: parsed.raw_serial().iter().copied().skip_while(|byte| *byte == 0).collect(),
             common_name: common_name.map(|name| String::from_utf8_lossy(name.as_slice()).into()),
             names: Names::default(),
@@ -97,6 +100,14 @@ impl Certificate {
                 }
                 ParsedExtension::NameConstraints(all) => {
                     certificate.constraints = Some(Constraints::read(all).into());
+                }
+                ParsedExtension::PolicyConstraints(policy) if policy.require_explicit_policy == Some(0) => {
+                    let defect = "has policy constraints that require a certificate policy in each leaf";
+                    certificate.defect = Some(defect.into());
+                }
+                ParsedExtension::UnsupportedExtension { oid } if extension.critical => {
+                    let defect = format!("has the critical extension {oid}, which TLS clients do not know");
+                    certificate.defect = Some(defect.into());
                 }
                 _ => {}
             }
@@ -157,6 +168,11 @@ impl Certificate {
     /// Whether it is a CA.
     pub fn role(&self) -> Role {
         self.role
+    }
+
+    /// Its subject key identifier, in lower-case hex.
+    pub fn key_id_text(&self) -> String {
+        crate::hex(&self.key_id())
     }
 
     /// Its subject key identifier, or the usual one for its key if it states none.

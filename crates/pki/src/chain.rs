@@ -11,10 +11,7 @@ use openssl::x509::{X509, X509StoreContext};
 use x509_parser::prelude::{FromDer, X509Certificate};
 
 use crate::certificate::describe;
-use crate::{Certificate, Error, Hash, KeyKind, Role};
-
-/// Far more than any real hierarchy has. It also ends a walk round CAs that sign each other.
-const MAX_LENGTH: usize = 10;
+use crate::{Certificate, Error, Hash, KeyKind, Usages, path};
 
 /// A signing CA, the intermediates above it, and the root.
 #[derive(Clone, Debug)]
@@ -31,40 +28,36 @@ pub struct Chain {
 impl Chain {
     /// Finds the path from `signer` to a certificate that is self-signed or among `roots`.
     ///
-    /// Bundles may be in any order and hold strangers. Of several possible parents the one that ends
-    /// last wins, so that a renewed CA can lie beside its predecessor. Expiry is no error here, since it
-    /// depends on the time: see [`Chain::not_after`].
+    /// Bundles may be in any order and hold strangers. Validity plays no part: see [`Chain::is_valid_at`].
     pub fn build(
         signer: Certificate,
         intermediates: &[Certificate],
         roots: &[Certificate],
     ) -> Result<Self, Error> {
-        let key_kind = signer.public_key().ca_kind()?;
-        let key = PKey::public_key_from_der(&signer.public_key().0)?;
-        let key_id = crate::hex(&signer.key_id());
-        let mut path = Vec::new();
-        let mut current = signer;
-        let root_pem = loop {
-            check_may_sign(&current, path.len())?;
-            path.push(current.clone());
-            if is_parent(&current, &current) {
-                break current.to_pem();
-            }
-            let parents =
-                intermediates.iter().chain(roots).filter(|it| !path.contains(it) && is_parent(it, &current));
-            // A root goes before its cross-signed twin, whose own root may be missing.
-            match parents.max_by_key(|it| (roots.contains(it), it.not_after())) {
-                Some(parent) if path.len() < MAX_LENGTH => current = parent.clone(),
-                _ if roots.contains(&current) => break current.to_pem(),
-                _ => {
-                    let problem =
-                        format!("was signed by \"{}\", which no bundle holds", describe(&current.issuer));
-                    return Err(bad(&current, &problem));
-                }
-            }
-        };
-        let pem = path.iter().take((path.len() - 1).max(1)).map(Certificate::to_pem).collect();
-        Ok(Self { path, key, key_kind, key_id, pem, root_pem })
+        Self::along(path::best(&[signer], intermediates, roots, None)?)
+    }
+
+    /// The same for a CA with several certificates, because it was renewed or cross-signed. A path that is
+    /// valid at `now` is preferred, and then one that ends in `roots`.
+    pub fn choose(
+        signers: &[Certificate],
+        intermediates: &[Certificate],
+        roots: &[Certificate],
+        now: Timestamp,
+    ) -> Result<Self, Error> {
+        Self::along(path::best(signers, intermediates, roots, Some(now))?)
+    }
+
+    fn along(path: path::Path) -> Result<Self, Error> {
+        let (signer, root) = path.first().zip(path.last()).ok_or(Error::NoMatch)?;
+        Ok(Self {
+            key: PKey::public_key_from_der(&signer.public_key().0)?,
+            key_kind: signer.public_key().ca_kind()?,
+            key_id: signer.key_id_text(),
+            pem: path.iter().take((path.len() - 1).max(1)).map(Certificate::to_pem).collect(),
+            root_pem: root.to_pem(),
+            path,
+        })
     }
 
     /// The CA that signs.
@@ -107,6 +100,11 @@ impl Chain {
         self.path.iter().map(Certificate::not_after).min().unwrap_or(Timestamp::MIN)
     }
 
+    /// Whether every certificate on the path has started and none has expired.
+    pub fn is_valid_at(&self, now: Timestamp) -> bool {
+        (self.not_before()..self.not_after()).contains(&now)
+    }
+
     /// Whether the name constraints on the path allow this name. Signing has the last word, and alone judges
     /// email addresses.
     pub fn permits(&self, name: &crate::Name) -> bool {
@@ -118,11 +116,15 @@ impl Chain {
         self.permits(&crate::Name::Dns(name.to_owned()))
     }
 
-    /// Whether `leaf` names the signer by subject and key identifier, and bears its signature.
-    pub fn signed(&self, leaf: &Certificate) -> bool {
+    /// Whether `leaf` names the signer by subject and key identifier. Anyone can make one that does.
+    pub fn is_named_by(&self, leaf: &Certificate) -> bool {
         leaf.issuer == self.signer().subject
             && leaf.authority_key_id.as_deref() == Some(&self.signer().key_id())
-            && self.verify(leaf).unwrap_or(false)
+    }
+
+    /// Whether `leaf` names the signer, and bears its signature.
+    pub fn signed(&self, leaf: &Certificate) -> bool {
+        self.is_named_by(leaf) && self.verify(leaf).unwrap_or(false)
     }
 
     fn verify(&self, leaf: &Certificate) -> Result<bool, Error> {
@@ -141,12 +143,29 @@ impl Chain {
         Ok(verifier.verify_oneshot(&parsed.signature_value.data, parsed.tbs_certificate.as_ref())?)
     }
 
-    /// Checks a certificate that was just signed.
-    pub(crate) fn check(&self, leaf: &Certificate) -> Result<(), Error> {
+    /// Checks that no CA on the path makes clients refuse a leaf with these usages, whatever its names.
+    pub fn check_usages(&self, usages: Usages) -> Result<(), Error> {
+        for ca in &self.path {
+            let problem = match (&ca.defect, usages.purpose_outside(ca.usages())) {
+                (Some(defect), _) => format!("{defect}; have that CA issued again without it"),
+                (None, Some(purpose)) => format!(
+                    "has an extended key usage without \"{purpose}\"; choose a profile without that usage, or \
+                     have that CA issued again with it"
+                ),
+                (None, None) => continue,
+            };
+            return Err(Error::NotPermitted(format!("the CA \"{}\" {problem}", describe(&ca.subject))));
+        }
+        Ok(())
+    }
+
+    /// Checks that the signer signed `leaf`, and that clients accept it with this chain while both are valid.
+    pub fn check(&self, leaf: &Certificate) -> Result<(), Error> {
         if !self.signed(leaf) {
             return Err(Error::BadSignature);
         }
-        // `build` has checked all else that could make a client refuse the path.
+        self.check_usages(leaf.usages())?;
+        // The search for the path has checked all else that could make a client refuse it.
         if !self.path.iter().any(|ca| ca.constraints.is_some()) {
             return Ok(());
         }
@@ -161,39 +180,19 @@ impl Chain {
         let refusal = X509StoreContext::new()?.init(&trusted, &leaf, &intermediates, |context| {
             Ok((!context.verify_cert()?).then(|| context.error().to_string()))
         })?;
-        refusal.map_or(Ok(()), |why| Err(Error::NotPermitted(why)))
+        let remedy = "ask only for names within the CA's name constraints";
+        refusal.map_or(Ok(()), |why| Err(Error::NotPermitted(format!("{why}; {remedy}"))))
     }
 }
 
 impl Certificate {
     /// Whether `child` names this certificate as its issuer, and bears its signature.
     pub fn is_parent_of(&self, child: &Self) -> bool {
-        is_parent(self, child)
+        let verify = || -> Result<bool, Error> {
+            let (parent, child) = (X509::from_der(&self.der)?, X509::from_der(&child.der)?);
+            Ok(parent.subject_name().try_cmp(child.issuer_name())?.is_eq()
+                && child.verify(&*parent.public_key()?)?)
+        };
+        verify().unwrap_or(false)
     }
-}
-
-fn is_parent(parent: &Certificate, child: &Certificate) -> bool {
-    let verify = || -> Result<bool, Error> {
-        let (parent, child) = (X509::from_der(&parent.der)?, X509::from_der(&child.der)?);
-        Ok(parent.subject_name().try_cmp(child.issuer_name())?.is_eq()
-            && child.verify(&*parent.public_key()?)?)
-    };
-    verify().unwrap_or(false)
-}
-
-fn check_may_sign(ca: &Certificate, cas_below: usize) -> Result<(), Error> {
-    match ca.role() {
-        Role::Leaf => Err(bad(ca, "is not a CA: its basic constraints lack CA:TRUE")),
-        _ if ca.usages().key != 0 && !ca.usages().signs_certificates() => {
-            Err(bad(ca, "may not sign certificates: its key usage lacks keyCertSign"))
-        }
-        Role::Ca { path_length: Some(limit) } if cas_below > limit as usize => {
-            Err(bad(ca, &format!("allows {limit} CAs below it, but there are {cas_below}")))
-        }
-        Role::Ca { .. } => Ok(()),
-    }
-}
-
-fn bad(certificate: &Certificate, problem: &str) -> Error {
-    Error::BadChain { subject: describe(&certificate.subject), problem: problem.to_owned() }
 }

@@ -9,6 +9,14 @@ pub enum Error {
     /// There is no block of the kind named.
     #[error("no PEM block holds a {0}")]
     NoPemBlock(&'static str),
+    /// A sound file, in a format that is not read here.
+    #[error("it is {format}; convert it with `{command}`")]
+    OtherFormat {
+        /// The format's name.
+        format: &'static str,
+        /// A command that makes PEM of it.
+        command: &'static str,
+    },
     /// The key needs a password.
     #[error("the key is encrypted PEM; decrypt it with `openssl pkey`")]
     EncryptedKey,

@@ -101,6 +101,7 @@ impl Template {
         chain: &'a Chain,
         copied: &Copied,
     ) -> Result<Unsigned<'a>, Error> {
+        chain.check_usages(self.usages)?;
         let ca = chain.signer();
         Ok(Unsigned { body: self.body(key, copied, &ca.subject, &ca.key_id(), chain.key_kind)?, chain })
     }

@@ -86,6 +86,14 @@ impl Usages {
         (key != 0 || self.key == 0).then_some(Self { key, ..self })
     }
 
+    /// A purpose of these that a CA with the usages `ca` does not pass on. A CA that states none passes on all.
+    /// One that states only `any` does not, because OpenSSL refuses its leaves.
+    pub(crate) fn purpose_outside(self, ca: Self) -> Option<&'static str> {
+        let is_outside = |bit: &usize| ca.purposes != 0 && (self.purposes & !ca.purposes) & 1 << bit != 0;
+        // The first purpose is `any`, which no client asks for.
+        (1..PURPOSES.len()).find(is_outside).map(|bit| PURPOSES[bit].0[0])
+    }
+
     pub(crate) fn add_purpose(&mut self, oid: &[u64]) {
         self.purposes |= 1 << PURPOSES.iter().position(|(_, known)| *known == oid).unwrap_or(PURPOSES.len());
     }

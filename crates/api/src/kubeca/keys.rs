@@ -12,6 +12,12 @@ pub const ADOPT: &str = "kubeca.effectivesecurity/adopt";
 pub const RENEW_REQUESTED: &str = "kubeca.effectivesecurity/renew-requested";
 /// On the embedded CA's Secret, each new value rotates the root.
 pub const ROTATE_REQUESTED: &str = "kubeca.effectivesecurity/rotate-requested";
+/// On a ClusterIssuer, `"true"` keeps the next CA from signing. Its root is published all the same.
+pub const HOLD_ROTATION: &str = "kubetrust.io/hold-rotation";
+/// On a ClusterIssuer, the key identifier of the embedded CA's successor that is to be discarded.
+pub const CANCEL_ROTATION: &str = "kubetrust.io/cancel-rotation";
+/// On a ClusterIssuer, the identifiers of stolen keys, as a comma-separated list. Their roots leave at once.
+pub const DISTRUST: &str = "kubetrust.io/distrust";
 /// `namespace/name` of a Secret's Certificate.
 pub const CERTIFICATE: &str = "kubeca.effectivesecurity/certificate";
 /// The ClusterIssuer behind a Secret or a bundle ConfigMap.

@@ -17,6 +17,13 @@ pub struct Rotation {
     #[serde(rename = "nextIssuerKeyID")]
     pub next_issuer_key_id: Option<String>,
 
+    /// The key identifiers of the earlier CAs whose roots are still trusted.
+    #[serde(rename = "retiringKeyIDs")]
+    pub retiring_key_ids: Option<Vec<String>>,
+
+    /// While publishing, whether the annotation kubetrust.io/hold-rotation keeps the next CA from signing.
+    pub held: Option<bool>,
+
     /// When the phase ends, if it waits only for that time.
     pub next_step_time: Option<Time>,
 

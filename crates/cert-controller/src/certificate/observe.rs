@@ -39,6 +39,7 @@ pub(super) fn observe<'a>(context: &'a Context, key: &'a Key) -> Option<Observed
         authority: context.authority(),
         account,
         cluster_domain: &context.cluster_domain,
+        clock_lag: context.clock.lag(),
         declared,
     };
     let stored = cluster.secrets.get(&seen.secret());

@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use api::kubeca::{CertificateStatus, keys};
 use common::Key;
-use jiff::Timestamp;
+use jiff::{SignedDuration, Timestamp};
 use pki::StoreKey;
 
 use super::outputs::{Changes, Digest};
@@ -39,6 +39,8 @@ pub(super) struct Observed<'a> {
     pub(super) directory: &'a dyn Directory,
     pub(super) authority: Arc<Authority>,
     pub(super) cluster_domain: &'a str,
+    /// How far this process's clock is behind the API server's.
+    pub(super) clock_lag: SignedDuration,
 }
 
 pub(super) enum Plan {
@@ -58,7 +60,9 @@ fn decide(seen: &Observed<'_>, now: Timestamp) -> Result<Plan, Refusal> {
     }
     seen.check_ownership()?;
     let request = request::resolve(seen, now)?;
-    match renewal::needs_issuance(&request, seen.stored.as_deref(), seen.history(), now) {
+    let stored_leaf = renewal::needs_issuance(&request, seen.stored.as_deref(), seen.history(), now)
+        .and_then(|leaf| if seen.has_premature_leaf(now) { Err(Trigger::NotYetValid) } else { Ok(leaf) });
+    match stored_leaf {
         Ok(leaf) => {
             let repair = seen.target(&request, leaf).mend(seen.stored.as_deref());
             Ok(Plan::Keep(request, repair))
@@ -118,6 +122,13 @@ impl Observed<'_> {
             status.last_renew_request = given(stored.annotation(keys::RENEW_REQUESTED)).map(str::to_owned);
         }
         status
+    }
+
+    /// Whether the stored leaf has not started, by this clock or by the API server's. One clock alone would not do:
+    /// if it were slow, it would replace good leaves with expired ones.
+    pub(super) fn has_premature_leaf(&self, now: Timestamp) -> bool {
+        let leaf = self.stored.as_deref().and_then(Stored::leaf);
+        leaf.is_some_and(|leaf| leaf.not_before().duration_since(now) > self.clock_lag)
     }
 
     pub(super) fn history(&self) -> History {

@@ -17,6 +17,8 @@ pub(super) enum Trigger {
     SecretMissing,
     Requested,
     CaChanged,
+    /// A clock that was ahead signed the leaf.
+    NotYetValid,
     SpecChanged,
     Renewal,
 }
@@ -29,6 +31,7 @@ impl Trigger {
             Self::SecretMissing => "SecretMissing",
             Self::Requested => "Requested",
             Self::CaChanged => "CAChanged",
+            Self::NotYetValid => "NotYetValid",
             Self::SpecChanged => "SpecChanged",
             Self::Renewal => "Renewal",
         }
@@ -57,7 +60,7 @@ pub(super) fn needs_issuance<'a>(
     };
     if history.renewal_requested {
         Err(Trigger::Requested)
-    } else if !request.ca.chain.signed(leaf) {
+    } else if request.ca.chain_for(leaf).check(leaf).is_err() {
         Err(Trigger::CaChanged)
     } else if !was_issued_as(request, stored) || !fits(request, leaf) {
         Err(Trigger::SpecChanged)

@@ -35,7 +35,7 @@ pub(super) fn after(
     now: Timestamp,
 ) -> CertificateStatus {
     let mut status = seen.caught_up_status();
-    let still_ready = usable_until(seen).is_some_and(|end| now < end);
+    let still_ready = usable_until(seen).is_some_and(|end| now < end) && !seen.has_premature_leaf(now);
     describe_leaf(&mut status, seen, outcome);
     if failed {
         status.failed_attempts = Some(status.failed_attempts.unwrap_or(0).saturating_add(1));
@@ -169,7 +169,7 @@ pub(super) fn next_while_waiting(seen: &Observed<'_>, now: Timestamp) -> Next {
 /// Whether the status says Ready though there is no usable leaf.
 pub(super) fn is_wrongly_ready(seen: &Observed<'_>, now: Timestamp) -> bool {
     conditions::is_true(&seen.declared.status.conditions, READY)
-        && usable_until(seen).is_none_or(|end| end <= now)
+        && (usable_until(seen).is_none_or(|end| end <= now) || seen.has_premature_leaf(now))
 }
 
 /// The end of the stored leaf, if the Certificate is Ready with a leaf that we put there or accepted.
@@ -194,7 +194,7 @@ fn describe_leaf(status: &mut CertificateStatus, seen: &Observed<'_>, outcome: &
     match (outcome, leaf) {
         (Outcome::Ready(request, _), Some(leaf)) => {
             status.issuer_label = Some(request.ca.label.clone());
-            status.issuer_key_id = Some(request.ca.chain.key_id().to_owned());
+            status.issuer_key_id = Some(request.ca.chain_for(leaf).key_id().to_owned());
             status.renewal_time =
                 renewal::renewal_time(request, leaf, stored.and_then(renewal::issued_at)).map(api_time);
         }

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use api::kubeca::{READY, keys};
 use common::{Key, conditions};
 use jiff::Timestamp;
-use pki::Certificate;
+use pki::{Certificate, Chain};
 
 use super::plan::{Observed, Plan};
 use super::renewal::{self, Trigger};
@@ -47,11 +47,12 @@ pub(super) fn label_behind(cluster: &Cluster, declared: &Declared, stored: &Stor
     issuer.map(|issuer| issuer.spec.issuer_label.clone()).or_else(|| declared.status.issuer_label.clone())
 }
 
-/// Whether `roots` carry on from `stored`. After a hard cut they do not, and would disown the Secret's leaf.
-pub(crate) fn carries_on(stored: &[u8], roots: &str) -> bool {
+/// Whether the roots of `ca` may take the place of `stored` in a Secret that keeps its leaf. Those of an unrelated
+/// CA would disown the leaf, but a distrusted root must go all the same.
+pub(super) fn may_replace_roots(stored: &[u8], ca: &Ca) -> bool {
     let [stored, roots] =
-        [stored, roots.as_bytes()].map(|pem| Certificate::all_from_pem(pem).unwrap_or_default());
-    stored.iter().any(|old| roots.iter().any(|new| old.is_same_ca(new)))
+        [stored, ca.roots.as_bytes()].map(|pem| Certificate::all_from_pem(pem).unwrap_or_default());
+    ca.distrusted_keys > 0 || stored.iter().any(|old| roots.iter().any(|new| old.is_same_ca(new)))
 }
 
 /// The Secrets that `ca` has filled, and that lack its roots.
@@ -76,9 +77,9 @@ pub(crate) fn not_reissued(cluster: &Cluster, ca: &Ca) -> Vec<String> {
     all.map(|(key, _)| format!("Certificate {key}")).collect()
 }
 
-/// The latest end after `floor` of a stored leaf that `ca` has really signed, or else `floor`.
-pub(crate) fn latest_end(cluster: &Cluster, ca: &Ca, floor: Timestamp) -> Timestamp {
+/// The latest expiry after `floor` of a stored leaf that `signer` has really signed, or else `floor`.
+pub(crate) fn latest_expiry(cluster: &Cluster, signer: &Chain, floor: Timestamp) -> Timestamp {
     cluster.secrets.all().iter().filter_map(|(_, stored)| stored.leaf()).fold(floor, |latest, leaf| {
-        if leaf.not_after() > latest && ca.chain.signed(leaf) { leaf.not_after() } else { latest }
+        if leaf.not_after() > latest && signer.signed(leaf) { leaf.not_after() } else { latest }
     })
 }

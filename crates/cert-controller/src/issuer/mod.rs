@@ -20,8 +20,9 @@ pub(crate) use self::bundle::Bundle;
 use self::policy::Policy;
 use self::reach::Reach;
 pub(crate) use self::reconciler::{CONTROLLER_NAME, Reconciler};
-use crate::ca::{Authority, Ca, Profile};
+use crate::ca::{Authority, Ca, Invalid, Profile};
 use crate::resource::{self, Identity};
+use crate::rotation::RotationRequests;
 
 /// What is cached of a ClusterIssuer.
 #[derive(Debug)]
@@ -32,6 +33,7 @@ pub(crate) struct Issuer {
     pub(crate) spec: ClusterIssuerSpec,
     pub(crate) policy: Result<Policy, String>,
     pub(crate) reach: Reach,
+    pub(crate) rotation_requests: RotationRequests,
     pub(crate) status: ClusterIssuerStatus,
 }
 
@@ -44,8 +46,8 @@ pub(crate) enum Unready {
     ProfileNotFound { field: &'static str, label: String, name: String, served: Vec<String> },
     #[error("{0}")]
     InvalidPolicy(String),
-    #[error("the CA's chain ended at {0}; renew the CA")]
-    CaExpired(Timestamp),
+    #[error(transparent)]
+    InvalidCa(#[from] Invalid),
 }
 
 impl Unready {
@@ -54,7 +56,8 @@ impl Unready {
             Self::IssuerNotFound { .. } => "IssuerNotFound",
             Self::ProfileNotFound { .. } => "ProfileNotFound",
             Self::InvalidPolicy(_) => "InvalidPolicy",
-            Self::CaExpired(_) => "CAExpired",
+            Self::InvalidCa(Invalid::NotYet(_)) => "CANotYetValid",
+            Self::InvalidCa(Invalid::Expired(_)) => "CAExpired",
         }
     }
 }
@@ -76,6 +79,7 @@ impl Issuer {
             identity: Identity::of(&object),
             created: object.metadata.creation_timestamp.as_ref().map(|time| time.0),
             reach: Reach::new(spec.ca_bundle.as_ref()),
+            rotation_requests: RotationRequests::of(&object.metadata),
             spec,
             policy,
             status: resource::status(&object),
@@ -118,9 +122,7 @@ impl Issuer {
             return Err(Unready::ProfileNotFound { field, label: label.clone(), name: name.clone(), served });
         }
         let policy = policy?;
-        if ca.chain.not_after() <= now {
-            return Err(Unready::CaExpired(ca.chain.not_after()));
-        }
+        ca.check_validity(now)?;
         Ok(Offer { spec, ca, policy })
     }
 }

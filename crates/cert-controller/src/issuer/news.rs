@@ -4,6 +4,7 @@ use api::kubeca::{ClusterIssuerStatus, READY, Rotation, RotationPhase};
 use common::conditions;
 
 use super::status::{BUNDLE_VALID, INVALID_BUNDLE, LOADED, Report};
+use crate::ca::{ProblemReason, SECRET_HEALTHY};
 
 /// A reason and a message.
 #[derive(Debug, PartialEq)]
@@ -24,10 +25,17 @@ pub(super) fn between(before: &ClusterIssuerStatus, report: &Report) -> Vec<Item
     if problem != said {
         items.extend(problem.map(|message| Item::Warning(INVALID_BUNDLE, message.clone())));
     }
+    let [said, problem] = [before, after].map(|status| conditions::find(&status.conditions, SECRET_HEALTHY));
+    if let Some(problem) = problem.filter(|problem| said.is_none_or(|said| said.message != problem.message)) {
+        let reason =
+            ProblemReason::ALL.map(ProblemReason::name).into_iter().find(|name| *name == problem.reason);
+        items.extend(reason.map(|reason| Item::Warning(reason, problem.message.clone())));
+    }
 
     match (&before.rotation, &after.rotation) {
         (Some(old), Some(new))
-            if (old.phase, &old.next_issuer_key_id) == (new.phase, &new.next_issuer_key_id) => {}
+            if (old.phase, &old.next_issuer_key_id, old.held)
+                == (new.phase, &new.next_issuer_key_id, new.held) => {}
         (_, Some(new)) => items.push(start_of_phase(new)),
         // Without its CA, an issuer knows nothing of the rotation.
         (Some(_), None) if after.root_certificate.is_some() => {
@@ -38,7 +46,7 @@ pub(super) fn between(before: &ClusterIssuerStatus, report: &Report) -> Vec<Item
     let [said, unwritten] = [before, after].map(unwritten_targets);
     if unwritten.iter().any(|target| !said.contains(target)) {
         let message = format!(
-            "the rotation goes on without these, whose readers will refuse new certificates until they have the new root: {}",
+            "these could not be given the new root, without which their readers refuse the new CA's certificates: {}",
             unwritten.join(", ")
         );
         items.push(Item::Warning("RotationTargetsUnwritten", message));
@@ -48,14 +56,18 @@ pub(super) fn between(before: &ClusterIssuerStatus, report: &Report) -> Vec<Item
 
 fn start_of_phase(rotation: &Rotation) -> Item {
     let (reason, words) = match rotation.phase {
+        RotationPhase::Publishing if rotation.held == Some(true) => (
+            "RotationHeld",
+            "the next CA does not sign until the annotation kubetrust.io/hold-rotation is removed",
+        ),
         RotationPhase::Publishing => {
-            ("RotationPublishing", "the new root is going to every bundle, while the old key signs")
+            ("RotationPublishing", "the new root is going to every bundle, while the old certificates stay")
         }
         RotationPhase::Reissuing => {
             ("RotationReissuing", "the new key signs, and is replacing every certificate")
         }
         RotationPhase::Retiring => {
-            ("RotationRetiring", "the old root stays until all that it could have signed has ended")
+            ("RotationRetiring", "the old root stays until the last certificate under it has expired")
         }
     };
     let end = rotation.next_step_time.as_ref().map(|time| format!("; the next step is at {}", time.0));

@@ -37,7 +37,7 @@ impl Reconciler {
     pub(crate) fn join_audience(&self) {
         let Context { audience, authorities, clock, cluster, .. } = &*self.context;
         let (authorities, clock, cluster) = (authorities.clone(), clock.clone(), cluster.clone());
-        audience.join(move |ca| {
+        audience.join_for_tenants(move |ca| {
             if !(cluster.issuers.is_listed() && cluster.bundles.is_listed()) {
                 return vec!["the bundle ConfigMaps".to_owned()];
             }

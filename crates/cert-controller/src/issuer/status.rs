@@ -1,5 +1,7 @@
 //! What a ClusterIssuer's status should say.
 
+use std::sync::Arc;
+
 use api::duration;
 use api::kubeca::{ClusterIssuerStatus, ProfileStatus, READY};
 use common::conditions::{Writer, api_time};
@@ -7,7 +9,7 @@ use common::workqueue::Next;
 use jiff::Timestamp;
 
 use super::{Issuer, Offer, Unready};
-use crate::ca::Ca;
+use crate::ca::{Ca, Invalid, Profile, SECRET_HEALTHY};
 
 pub(super) const LOADED: &str = "Loaded";
 /// A condition that is there only while it is false.
@@ -36,7 +38,10 @@ pub(super) fn report(
             status: ClusterIssuerStatus::default(),
             reason: why.reason(),
             message: why.to_string(),
-            next: Next::OnChange,
+            next: match why {
+                Unready::InvalidCa(Invalid::NotYet(start)) => Next::At(*start),
+                _ => Next::OnChange,
+            },
         },
     };
     report.status.rotation = ca.and_then(|ca| ca.rotation.clone());
@@ -51,11 +56,17 @@ pub(super) fn report(
         }
         None => conditions.conditions.retain(|condition| condition.type_ != BUNDLE_VALID),
     }
+    match ca.and_then(|ca| ca.secret_problem.as_ref()) {
+        Some(problem) => conditions.set(SECRET_HEALTHY, false, problem.reason.name(), &problem.message),
+        None => conditions.conditions.retain(|condition| condition.type_ != SECRET_HEALTHY),
+    }
     report
 }
 
 fn ready(offer: &Offer<'_>, now: Timestamp) -> Report {
-    let (label, chain) = (&offer.ca.label, &offer.ca.chain);
+    let label = &offer.ca.label;
+    // A successor that signs early is not the issuer's CA until its root is trusted.
+    let chain = offer.ca.predecessor.as_ref().unwrap_or(&offer.ca.chain);
     let profiles = offer.profiles().map(|profile| ProfileStatus {
         name: profile.name.clone(),
         expiry: duration::format(profile.expiry),
@@ -71,11 +82,19 @@ fn ready(offer: &Offer<'_>, now: Timestamp) -> Report {
         profiles: Some(profiles.collect()),
         rotation: None,
     };
-    let end = chain.not_after();
+    let end = offer.ca.chain.not_after();
     let longest = offer.profiles().map(|profile| offer.longest_lifetime(profile)).max().unwrap_or_default();
     let warning_time = end.checked_sub(longest).unwrap_or(Timestamp::MIN);
     if now < warning_time {
-        let message = format!("CA {label} is loaded and valid until {end}");
+        let mut message = format!("CA {label} is loaded and valid until {end}");
+        if offer.ca.predecessor.is_some() {
+            message += "; its old key has gone, so the next one signs what is new or due before all clients trust it";
+        }
+        let refusal = |profile: &Arc<Profile>| offer.ca.chain.check_usages(profile.usages).err();
+        if let Some((profile, why)) = offer.profiles().find_map(|profile| Some((profile, refusal(profile)?)))
+        {
+            message += &format!("; profile {} is refused, as {why}", profile.name);
+        }
         return Report { status, reason: LOADED, message, next: Next::At(warning_time) };
     }
     let longest = duration::format(longest);

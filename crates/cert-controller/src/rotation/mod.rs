@@ -1,23 +1,34 @@
 //! Replaces a CA without a moment in which a bundle fails to verify a live certificate.
 //!
-//! The [`ledger`] in the CA Secret says how far each rotation has come. On every replica the [`keeper`] derives
-//! the CAs in use from it and from their files. The leader's [`driver`] sends Certificates through the [`lane`],
-//! asks the [`survey`] whether they and the rest of the [`audience`] have caught up, and writes the next step.
+//! The [`state`] says how far each rotation has come. It is kept in the CA Secret, and copied to the [`record`].
+//! On every replica the [`store`] derives the CAs in use from it and from their files. The leader's [`driver`]
+//! sends Certificates through the [`lane`], asks the [`survey`] whether they and the rest of the [`audience`] have
+//! caught up, and writes the next [`step`].
 
 mod audience;
 mod driver;
-mod keeper;
+mod health;
 mod lane;
-mod ledger;
+mod loaded;
+mod record;
+mod requests;
+mod state;
+mod step;
+mod store;
 mod survey;
 mod sweep;
+#[cfg(test)]
+mod tests;
+mod write_back;
 
 use jiff::SignedDuration;
 
 pub(crate) use self::audience::Audience;
-pub(crate) use self::driver::drive;
-pub(crate) use self::keeper::Keeper;
+pub(crate) use self::driver::{drive, keep_record};
+pub(crate) use self::health::{ProblemGauge, report_on_issuers};
 pub(crate) use self::lane::{Lane, Turn};
+pub(crate) use self::requests::RotationRequests;
+pub(crate) use self::store::CaStore;
 
 const LONGEST_OVERLAP: SignedDuration = SignedDuration::from_hours(8760);
 

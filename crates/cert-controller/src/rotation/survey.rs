@@ -4,29 +4,36 @@ use std::collections::BTreeMap;
 use std::time::Duration;
 
 use api::kubeca::RotationPhase;
-use jiff::Timestamp;
+use jiff::{SignedDuration, Timestamp};
+use pki::{Certificate, Chain};
 use tokio::time::Instant;
 
 use super::lane::Place;
-use super::ledger::Survey;
+use super::state::{Missed, Survey};
+use super::store::CaStore;
 use super::sweep::Sweep;
 use crate::ca::Ca;
 use crate::certificate::trust;
 use crate::cluster::Context;
+use crate::flags::Flags;
 
 /// Between looks at the bundles that were left behind. Each look goes over every Secret.
 const RECHECK: Duration = Duration::from_secs(10);
+/// The least time that an old root stays, in which the other replicas learn of the switch.
+const SHORTEST_RETIREMENT: SignedDuration = SignedDuration::from_mins(1);
 
 pub(super) struct Surveyor<'a> {
     context: &'a Context,
+    store: &'a CaStore,
+    flags: &'a Flags,
     /// By label: where the lane ended once every Certificate had joined it, and the wait for those that lag.
     sweeps: BTreeMap<String, (Place, Sweep)>,
     checked: BTreeMap<String, Instant>,
 }
 
 impl<'a> Surveyor<'a> {
-    pub(super) fn new(context: &'a Context) -> Self {
-        Self { context, sweeps: BTreeMap::new(), checked: BTreeMap::new() }
+    pub(super) fn new(context: &'a Context, store: &'a CaStore, flags: &'a Flags) -> Self {
+        Self { context, store, flags, sweeps: BTreeMap::new(), checked: BTreeMap::new() }
     }
 
     /// Has the sweeps of these labels start again.
@@ -41,23 +48,27 @@ pub(super) fn line_up(Context { cluster, lane, .. }: &Context) -> Place {
     lane.end()
 }
 
-fn lacking_roots(context: &Context, ca: &Ca) -> Vec<String> {
-    [context.audience.lagging(ca), trust::lacking_roots(&context.cluster, ca)].concat()
+fn lacking_roots(context: &Context, ca: &Ca) -> Missed {
+    let mut missed = context.audience.lagging(ca);
+    missed.of_tenants.extend(trust::lacking_roots(&context.cluster, ca));
+    missed
 }
 
 impl Survey for Surveyor<'_> {
-    fn missed(&mut self, ca: &Ca) -> Option<Vec<String>> {
+    fn missed(&mut self, ca: &Ca) -> Option<Missed> {
         let (context, now) = (self.context, Instant::now());
         let (end, sweep) =
             self.sweeps.entry(ca.label.clone()).or_insert_with(|| (line_up(context), Sweep::new(now)));
         if !context.lane.has_passed(*end) {
             return None;
         }
-        let lagging = match ca.rotation.as_ref()?.phase {
+        let missed = match ca.rotation.as_ref()?.phase {
             RotationPhase::Publishing => lacking_roots(context, ca),
-            RotationPhase::Reissuing | RotationPhase::Retiring => trust::not_reissued(&context.cluster, ca),
+            RotationPhase::Reissuing | RotationPhase::Retiring => {
+                Missed { shared: Vec::new(), of_tenants: trust::not_reissued(&context.cluster, ca) }
+            }
         };
-        sweep.is_over(lagging.len(), now).then_some(lagging)
+        sweep.is_over(missed.shared.len() + missed.of_tenants.len(), now).then_some(missed)
     }
 
     fn lacking_roots(&mut self, ca: &Ca) -> Option<Vec<String>> {
@@ -65,11 +76,31 @@ impl Survey for Surveyor<'_> {
         let checked = self.checked.entry(ca.label.clone()).or_insert_with(Instant::now);
         (checked.elapsed() >= RECHECK).then(|| {
             *checked = Instant::now();
-            lacking_roots(self.context, ca)
+            let Missed { shared, of_tenants } = lacking_roots(self.context, ca);
+            [shared, of_tenants].concat()
         })
     }
 
-    fn latest_end(&self, ca: &Ca, floor: Timestamp) -> Timestamp {
-        trust::latest_end(&self.context.cluster, ca, floor)
+    fn is_held(&self, ca: &Ca) -> bool {
+        let issuers = self.context.cluster.issuers.all();
+        issuers
+            .iter()
+            .any(|(_, issuer)| issuer.spec.issuer_label == ca.label && issuer.rotation_requests.hold)
+    }
+
+    fn signed_until(&self, root: &Certificate) -> Timestamp {
+        self.store.expiries.latest(root)
+    }
+
+    fn unrecorded_until(&self, ca: &Ca, signer: Option<&Chain>) -> Timestamp {
+        // Each replica signs its own certificate for the webhook. Without the operator nothing is recorded.
+        let webhook = self.flags.injection.signer().filter(|webhook| webhook.label == ca.label);
+        let is_unrecorded =
+            |name: &str| !self.store.is_operator || webhook.is_some_and(|it| it.profile == name);
+        let profiles = ca.profiles.values().filter(|profile| is_unrecorded(&profile.name));
+        let longest = profiles.map(|profile| profile.expiry).fold(SHORTEST_RETIREMENT, SignedDuration::max);
+        let floor = self.context.clock.now().checked_add(longest).unwrap_or(Timestamp::MAX);
+        // A leaf may have been restored from a backup, or adopted.
+        signer.map_or(floor, |signer| trust::latest_expiry(&self.context.cluster, signer, floor))
     }
 }

@@ -10,6 +10,7 @@ use openssl::x509::{X509, X509Extension, X509StoreContext};
 
 use super::*;
 
+mod chains;
 mod formats;
 mod pair;
 
@@ -208,8 +209,12 @@ fn a_chain_that_clients_would_refuse_does_not_load() {
     }
 }
 
-#[expect(deprecated, reason = "the only way to write name constraints with this binding")]
 fn constrained(constraints: &str) -> Ca {
+    with_extension("nameConstraints", constraints)
+}
+
+#[expect(deprecated, reason = "the only way to write these extensions with this binding")]
+fn with_extension(name: &str, value: &str) -> Ca {
     let key = p256();
     let pkey = PKey::private_key_from_pem(key.to_pem().unwrap().as_bytes()).unwrap();
     let model = X509::from_der(&ca_template("root").self_sign(&key).unwrap().der).unwrap();
@@ -220,7 +225,7 @@ fn constrained(constraints: &str) -> Ca {
     builder.set_not_before(model.not_before()).unwrap();
     builder.set_not_after(&openssl::asn1::Asn1Time::from_str("99991231235959Z").unwrap()).unwrap();
     builder.set_pubkey(&pkey).unwrap();
-    for (name, value) in [("basicConstraints", "CA:TRUE"), ("nameConstraints", constraints)] {
+    for (name, value) in [("basicConstraints", "CA:TRUE"), (name, value)] {
         builder.append_extension(X509Extension::new(None, None, name, value).unwrap()).unwrap();
     }
     builder.sign(&pkey, openssl::hash::MessageDigest::sha256()).unwrap();

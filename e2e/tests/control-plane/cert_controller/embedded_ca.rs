@@ -23,8 +23,9 @@ async fn two_replicas_that_start_together_share_one_ca() -> Result<()> {
     let launch = Controller::on(plane).through(&proxy);
     // The first replica's create is held back, so the second also finds no Secret. It then races the
     // first on the API server.
-    let _race = proxy.add(Rule::new("POST", &path, Fault::Delay(Duration::from_secs(5))));
+    let race = proxy.add(Rule::new("POST", &path, Fault::Delay(Duration::from_secs(5))));
     let [leader, standby] = leader_first(tokio::try_join!(launch.start(), launch.start())?.into()).await?;
+    race.remove();
 
     let mut statuses: Vec<_> = proxy.writes(&path).into_iter().map(|write| write.status).collect();
     statuses.sort_unstable();
@@ -33,13 +34,14 @@ async fn two_replicas_that_start_together_share_one_ca() -> Result<()> {
     let first = scene.issue("web", json!({})).await?;
 
     // Without the Secret, the standby has only the CA that it loaded at its start.
+    let _no_write_back = proxy.add(Rule::new("POST", &path, Fault::Fail(403)));
     Api::<Secret>::namespaced(plane.client()?, Controller::NAMESPACE)
         .delete(SECRET, &Default::default())
         .await?;
     assert!(leader.terminate().await?.success());
     scene.renew("web", "now").await?;
     assert_eq!(scene.revision("web", 2).await?["issuerKeyID"], first["issuerKeyID"]);
-    assert!(standby.logs().contains("is gone"), "{}", standby.logs());
+    assert!(standby.logs().contains("has been deleted"), "{}", standby.logs());
     verify_strict(&scene.identity("web").await?).await
 }
 
@@ -75,7 +77,7 @@ async fn a_damaged_or_lost_ca_is_reported_and_never_replaced_unasked() -> Result
     assert_eq!(secrets.get_opt(SECRET).await?, None);
     assert!(controller.terminate().await?.success());
 
-    let _controller = launch.arg("-new-ca").start().await?;
+    let _controller = launch.args(["-new-ca", "-ca-overlap=0s"]).start().await?;
     scene.add_issuer(&scene.name, issuer).await?;
     assert_ne!(scene.revision("web", 3).await?["issuerKeyID"], first["issuerKeyID"]);
     Ok(())

@@ -1,13 +1,9 @@
-//! The steps of docs/ca.md: a TLS Secret as the CA, a restore, and trust between two CAs.
-
-use std::fs;
+//! The steps of docs/ca.md: a TLS Secret as the CA, and trust between two CAs.
 
 use anyhow::{Result, ensure};
-use e2e::authority::Credential;
+use e2e::authority::{Credential, Mount};
 use e2e::tls::{Identity, handshake_openssl};
 use e2e::{Controller, Proxy, eventually};
-use k8s_openapi::api::core::v1::Secret;
-use kube::Api;
 use serde_json::json;
 
 use super::Scene;
@@ -17,16 +13,10 @@ use crate::clusters::exclusive;
 async fn a_mounted_tls_secret_signs_and_its_renewal_reissues_under_the_same_root() -> Result<()> {
     let (plane, _turn) = exclusive().await?;
     let (proxy, root) = (Proxy::start(plane)?, Credential::root("corporate")?);
-    let folder = plane.write_file("mount", "")?.with_extension("d");
-    fs::create_dir(&folder)?;
-    let renew = || -> Result<()> {
-        let signer = root.intermediate("cluster")?;
-        fs::write(folder.join("ca.crt"), root.certificate_pem()?)?;
-        fs::write(folder.join("tls.key"), signer.key_pem()?)?;
-        Ok(fs::write(folder.join("tls.crt"), signer.certificate_pem()?)?)
-    };
+    let mount = Mount::new(plane)?;
+    let renew = || mount.set(&[&root.intermediate("cluster")?], &root);
     renew()?;
-    let _controller = Controller::on(plane).arg("-ca-dir").arg(&folder).start().await?;
+    let _controller = Controller::on(plane).arg("-ca-dir").arg(mount.path()).start().await?;
     let scene = Scene::on(plane, &proxy, json!({ "issuerLabel": "kubeca.svc" })).await?;
     let first = scene.issue("web", json!({})).await?;
     let before = scene.identity("web").await?;
@@ -35,30 +25,6 @@ async fn a_mounted_tls_secret_signs_and_its_renewal_reissues_under_the_same_root
     renew()?;
     assert_ne!(scene.revision("web", 2).await?["issuerKeyID"], first["issuerKeyID"]);
     handshake_openssl(&scene.identity("web").await?, &before, "web.test")
-}
-
-#[tokio::test]
-async fn a_backup_restored_under_a_running_controller_takes_over() -> Result<()> {
-    let (plane, _turn) = exclusive().await?;
-    let (proxy, launch) = (Proxy::start(plane)?, Controller::on(plane));
-    let kubectl = async |args: &[&str]| plane.kubectl(&[&["-n", Controller::NAMESPACE], args].concat()).await;
-    let controller = launch.start().await?;
-    let scene = Scene::on(plane, &proxy, json!({ "issuerLabel": "kubeca.svc" })).await?;
-    let first = scene.issue("web", json!({})).await?;
-    let backup =
-        plane.write_file("backup.yaml", kubectl(&["get", "secret", "kubetrust-ca", "-o", "yaml"]).await?)?;
-    controller.terminate().await?;
-    Api::<Secret>::namespaced(plane.client()?, Controller::NAMESPACE)
-        .delete("kubetrust-ca", &Default::default())
-        .await?;
-    let _controller = launch.arg("-new-ca").start().await?;
-    assert_ne!(scene.revision("web", 2).await?["issuerKeyID"], first["issuerKeyID"]);
-
-    kubectl(&["delete", "secret", "kubetrust-ca", "--ignore-not-found"]).await?;
-    kubectl(&["create", "-f", backup.to_str().unwrap()]).await?;
-
-    assert_eq!(scene.revision("web", 3).await?["issuerKeyID"], first["issuerKeyID"]);
-    Ok(())
 }
 
 #[tokio::test]

@@ -34,6 +34,11 @@ KubetrustCAExpiring:
     - {at: 16m, given: {'kubeca_clusterissuer_ca_expiration_timestamp_seconds{issuer="ca"}': '2592000x20'}}
   quiet:
     - {at: 20m, given: {'kubeca_clusterissuer_ca_expiration_timestamp_seconds{issuer="ca"}': '2678400x20'}}
+KubetrustCASecretProblem:
+  fires:
+    - {at: 1m, given: {'kubetrust_ca_secret_problem{reason="CASecretDeleted", pod="a"}': '0 1'}}
+  quiet:
+    - {at: 9m, given: {'kubetrust_ca_secret_problem{reason="CASecretDeleted", pod="a"}': '0x9'}}
 KubetrustCARotationIncomplete:
   fires:
     - {at: 5m, given: {'kubetrust_clusterissuer_rotation_incomplete{issuer="ca"}': '1x9'}}

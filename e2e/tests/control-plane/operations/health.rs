@@ -90,6 +90,7 @@ async fn lua_maps_conditions_to_health() -> Result<()> {
         (ISSUER, "Ready=True/CAExpiring", "Healthy"),
         (ISSUER, "Ready=False/CAExpired", "Degraded"),
         (ISSUER, "Ready=True/Loaded CABundleValid=False/InvalidCABundle", "Degraded"),
+        (ISSUER, "Ready=True/Loaded CASecretHealthy=False/CASecretDeleted", "Degraded"),
         (CLUSTER, &joined("True"), "Healthy"),
         (CLUSTER, &joined("False"), "Degraded"),
         (CLUSTER, &joined("Unknown"), "Degraded"),

@@ -3,7 +3,9 @@
 use std::path::Path;
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
+use common::document;
 use serde::Deserialize;
+use zeroize::Zeroizing;
 
 use super::files::Files;
 use crate::ca::key::pkcs11::{Pin, Token, TokenName};
@@ -42,7 +44,8 @@ impl Hsm {
 
     fn parse(files: &Files, file: &Path) -> Result<Option<Self>> {
         // JSON is YAML too. Read straight into strings, a PIN such as 0123 stays as it was written.
-        let document: Document = serde_saphyr::from_str(&files.read(file)?).map_err(|error| {
+        let yaml = Zeroizing::new(document::decode(&files.read(file)?));
+        let document: Document = serde_saphyr::from_str(&yaml).map_err(|error| {
             let line = error.location().map(|at| format!(" at line {}", at.line())).unwrap_or_default();
             anyhow!("expected a YAML or JSON mapping of keys to strings{line}")
         })?;
@@ -61,7 +64,10 @@ impl Hsm {
                     "token_label or token_serial: required"
                 );
                 if let Some(source) = pin.strip_prefix("file:") {
-                    let line = |text: &str| Ok(Pin::new(text.trim_end_matches('\n').to_owned()));
+                    let line = |content: &[u8]| {
+                        let text = Zeroizing::new(document::decode(content));
+                        Ok(Pin::new(text.trim_end_matches('\n').to_owned()))
+                    };
                     pin = files.beside(file).read("pin", source, line)?;
                 }
                 ensure!(!pin.is_empty(), "pin: required, and not empty");
@@ -97,7 +103,7 @@ mod tests {
         for (name, content) in [("hsm", text), ("the.pin", " 4321\r\n"), ("empty.pin", "\n")] {
             std::fs::write(folder.path().join(name), content).unwrap();
         }
-        let Some(hsm) = Hsm::read(&Files::default(), &folder.path().join("hsm"))? else {
+        let Some(hsm) = Hsm::read(&Files::new(jiff::Timestamp::now()), &folder.path().join("hsm"))? else {
             return Ok("PEM".to_owned());
         };
         Ok(match hsm.store {

@@ -3,8 +3,10 @@
 use std::path::Path;
 
 use anyhow::{Context, Result, ensure};
+use common::document;
 use percent_encoding::percent_decode_str;
 use pki::{Certificate, PrivateKey};
+use zeroize::Zeroizing;
 
 use super::files::Files;
 use super::hsm::Hsm;
@@ -23,7 +25,11 @@ pub(super) struct Uri {
 }
 
 impl KeyFile {
-    pub(super) fn parse(text: &str) -> Result<Self> {
+    pub(super) fn parse(content: &[u8]) -> Result<Self> {
+        if let Some(other_format) = pki::is_der(content).then(|| pki::key_format(content)).flatten() {
+            return Err(other_format.into());
+        }
+        let text = Zeroizing::new(document::decode(content));
         Ok(match text.trim().strip_prefix("pkcs11:") {
             Some(uri) => Self::Uri(Uri::parse(uri)?),
             None => Self::Pem(PrivateKey::from_pem(text.as_bytes())?),
@@ -58,20 +64,20 @@ pub(super) struct Keys<'a> {
 }
 
 impl Keys<'_> {
-    /// The key, and its certificate that ends last. `None` if it is the key of none of `certificates`.
+    /// The key, and its certificates. `None` if it is the key of none of `certificates`.
     pub(super) async fn open(
         &self,
         file: KeyFile,
         certificates: &[Certificate],
-    ) -> Result<Option<(CaKey, Certificate)>> {
+    ) -> Result<Option<(CaKey, Vec<Certificate>)>> {
         let key = match file {
             KeyFile::Pem(key) => Some(CaKey::Local(key)),
             KeyFile::Uri(uri) => CaKey::open(&self.hsm_for(&uri)?.store, &uri.id, certificates).await?,
         };
         Ok(key.and_then(|key| {
-            let own = certificates.iter().filter(|it| it.public_key().is(key.public()));
-            let signer = own.max_by_key(|it| it.not_after())?.clone();
-            Some((key, signer))
+            let own: Vec<_> =
+                certificates.iter().filter(|it| it.public_key().is(key.public())).cloned().collect();
+            (!own.is_empty()).then_some((key, own))
         }))
     }
 

@@ -130,6 +130,7 @@ async fn load(file: &Path, keys: &Keys<'_>) -> Result<Lineup> {
         for (_, profile) in profiles.iter().filter(|(label, profile)| issuer.serves(label, &profile.name)) {
             cas.next.iter_mut().chain([&mut cas.current]).for_each(|ca| ca.serve(profile.clone()));
         }
+        cas.all().try_for_each(Ca::check_usages).with_context(|| path.clone())?;
         for name in issuer.allowed_profiles.iter().filter(|name| !cas.current.profiles.contains_key(*name)) {
             warn!("ca-config: {path}.allowed_profiles lists {name:?}, which is no profile of this issuer");
         }
@@ -205,10 +206,13 @@ impl Material {
         let roots = [&bundle("root_bundle", &self.root_bundle)?[..], &shared.roots].concat();
         let opened =
             shared.keys.open(key, &own).await.with_context(|| format!("{path}.key: {}", self.key))?;
-        let (key, signer) = opened.with_context(|| {
+        let (key, signers) = opened.with_context(|| {
             format!("{path}.key: {} is not the key of a certificate in {}", self.key, self.cert)
         })?;
-        let chain = Chain::build(signer, &intermediates, &roots)
+        let chain = shared
+            .keys
+            .files
+            .choose_chain(&signers, &intermediates, &roots)
             .with_context(|| format!("{path}.cert: {}, with ca_bundle and root_bundle", self.cert))?;
         Ok((chain, key))
     }

@@ -5,8 +5,7 @@ use std::path::{Path, PathBuf};
 use std::sync::{Arc, Mutex};
 
 use anyhow::{Context, Result, bail};
-use common::lock;
-use pki::Chain;
+use common::{Clock, document, lock};
 
 use super::files::{Files, certificates};
 use super::hsm::Hsm;
@@ -24,6 +23,7 @@ const ATTEMPTS: usize = 3;
 pub(crate) struct Source {
     origin: Origin,
     hsm_cfg: Option<PathBuf>,
+    clock: Clock,
     last_read: Mutex<Files>,
 }
 
@@ -44,7 +44,7 @@ pub(crate) struct LoadError {
 
 impl Source {
     /// `None` if the flags leave it to the embedded CA.
-    pub(crate) fn from_flags(flags: &Flags) -> Result<Option<Self>> {
+    pub(crate) fn from_flags(flags: &Flags, clock: Clock) -> Result<Option<Self>> {
         let hsm_cfg = match flags.hsm_cfg.as_deref().unwrap_or(DEFAULT_HSM_CONFIG) {
             "" | "inmem" => None,
             file => Some(PathBuf::from(file)),
@@ -64,15 +64,16 @@ impl Source {
                 )
             }
         };
-        Ok(Some(Self { origin, hsm_cfg, last_read: Mutex::default() }))
+        Ok(Some(Self { origin, hsm_cfg, last_read: Mutex::new(Files::new(clock.now())), clock }))
     }
 
     /// Reads the files, and has each key in an HSM or KMS prove that it signs for its certificate.
     pub(crate) async fn load(&self) -> Result<Lineup, LoadError> {
         for _ in 0..ATTEMPTS {
-            let files = Files::default();
+            let now = self.clock.now();
+            let files = Files::new(now);
             let outcome = self.read(&files).await;
-            let is_torn = files.have_changed();
+            let is_torn = files.have_changed(now);
             *lock(&self.last_read) = files;
             if !is_torn {
                 return outcome.map_err(|cause| LoadError {
@@ -84,9 +85,10 @@ impl Source {
         Err(LoadError { cause: anyhow::anyhow!("the CA's files keep changing"), is_transient: true })
     }
 
-    /// Whether a file differs from what the last load read or failed to read.
+    /// Whether a file differs from what the last load read or failed to read, or one of its certificates has
+    /// started or expired since.
     pub(crate) fn has_changed(&self) -> bool {
-        lock(&self.last_read).have_changed()
+        lock(&self.last_read).have_changed(self.clock.now())
     }
 
     async fn read(&self, files: &Files) -> Result<Lineup> {
@@ -112,20 +114,24 @@ fn named(hsm_cfg: Option<&Path>) -> Option<&Path> {
 
 async fn tls_secret(folder: &Path, keys: &Keys<'_>) -> Result<Lineup> {
     let read = |name: &str| keys.files.read(&folder.join(name));
-    let own = read("tls.crt").and_then(|text| certificates(&text)).context("tls.crt")?;
-    let key = read("tls.key").and_then(|text| KeyFile::parse(&text)).context("tls.key")?;
+    let own = read("tls.crt").and_then(|content| certificates(&content)).context("tls.crt")?;
+    let key = read("tls.key").and_then(|content| KeyFile::parse(&content)).context("tls.key")?;
     let roots = match read("ca.crt") {
         Err(error) if error.downcast_ref().map(std::io::Error::kind) == Some(ErrorKind::NotFound) => {
             Vec::new()
         }
         // cert-manager leaves it empty when its issuer names no root.
-        Ok(text) if text.trim().is_empty() => Vec::new(),
-        text => text.and_then(|text| certificates(&text)).context("ca.crt")?,
+        Ok(content) if document::decode(&content).trim().is_empty() => Vec::new(),
+        content => content.and_then(|content| certificates(&content)).context("ca.crt")?,
     };
-    let (key, signer) = (keys.open(key, &own).await.context("tls.key")?)
+    let (key, signers) = (keys.open(key, &own).await.context("tls.key")?)
         .context("tls.key is not the key of a certificate in tls.crt")?;
-    let chain = Chain::build(signer, &own, &roots).context("tls.crt, with the root there or in ca.crt")?;
+    let chain = keys
+        .files
+        .choose_chain(&signers, &own, &roots)
+        .context("tls.crt, with the root there or in ca.crt")?;
     let mut current = Ca::new(embedded::LABEL, chain, key)?;
     embedded::profiles()?.into_iter().for_each(|profile| current.serve(Arc::new(profile)));
+    current.check_usages()?;
     Ok(Lineup::from([(embedded::LABEL.to_owned(), Candidates { current, next: None })]))
 }

@@ -1,13 +1,13 @@
 //! The CA that needs no configuration: a root and an intermediate, kept in one Secret.
 //!
-//! A new CA silently breaks every client that trusts the old one. So the Secret is never replaced, and
-//! is created only where nothing shows that a CA was here before.
+//! Clients outside the cluster must be given a new root by hand. So a CA is created unasked only where
+//! nothing shows that there was one before.
 
 mod roll;
 
 use std::sync::Arc;
 
-use anyhow::{Context, Result, anyhow};
+use anyhow::{Context, Result, anyhow, bail};
 use api::kubeca::{ClusterIssuer, keys};
 use common::metadata::annotation;
 use common::secret::{self, Edit};
@@ -20,8 +20,8 @@ use kube::{Client, ResourceExt};
 use pki::{Certificate, Chain, PrivateKey};
 use tracing::info;
 
-pub(crate) use self::roll::{Files, Roll, promote};
-use super::{Ca, CaKey, Candidates, Fields, Lineup, Profile};
+pub(crate) use self::roll::{Files, Roll, discard_successor, promote, replace_all, with_files};
+use super::{Ca, CaKey, Candidates, Fields, Lineup, ProblemReason, Profile};
 
 pub(crate) const LABEL: &str = "kubeca.svc";
 const ROOT_CERTIFICATE: &str = "root.crt";
@@ -31,57 +31,57 @@ const INTERMEDIATE_KEY: &str = "intermediate.key";
 /// Starts the names of a successor's files. One without a root of its own is under the present one.
 const NEXT: &str = "next-";
 
-/// Why there is no CA to sign with.
-#[derive(Debug, thiserror::Error)]
-pub(crate) enum Error {
-    #[error(
-        "the CA Secret {secret} is missing, but {trace} shows that there was a CA; restore the Secret from a \
-         backup, give --ca-cfg if that CA was configured, or start with --new-ca to have every client trust a new one"
-    )]
-    Lost { secret: Key, trace: String },
-    #[error(
-        "the CA Secret {secret} is damaged ({cause:#}); restore it from a backup, or delete it and start with --new-ca"
-    )]
-    Damaged { secret: Key, cause: anyhow::Error },
-    #[error(
-        "the CA Secret {0} is missing, and with --enable-operator=false nothing would show that there was a CA; \
-         restore the Secret, or start once with --new-ca"
-    )]
-    Untraceable(Key),
-    #[error("cannot generate a CA: {0}")]
-    Generate(#[from] pki::Error),
-    #[error(transparent)]
-    Api(#[from] ApiError),
-}
+const FILES: [&str; 4] = [ROOT_CERTIFICATE, ROOT_KEY, INTERMEDIATE_CERTIFICATE, INTERMEDIATE_KEY];
 
-/// The Secret, which is created first if that is safe or `new_ca` insists.
-pub(crate) async fn read_or_create(
+/// Creates the CA if there is none, and that is safe or `new_ca` insists. If it is not safe, the error is a
+/// [`SecretProblem`](super::SecretProblem).
+pub(crate) async fn create_if_safe(
     client: &Client,
     key: &Key,
     new_ca: bool,
     leaves_traces: bool,
     now: Timestamp,
-) -> Result<Object<Secret>, Error> {
+) -> Result<()> {
     loop {
-        if let Some(secret) = Object::read(client, key).await? {
-            return Ok(secret);
+        // The Secret of a configured CA holds only the rotation's state.
+        let stored = Object::<Secret>::read(client, key).await?;
+        if stored.as_ref().is_some_and(|secret| file_names().any(|name| secret.data.get(name).is_some())) {
+            return Ok(());
         }
+        let missing = if stored.is_some() { "holds no CA" } else { "is missing" };
         if !new_ca && !leaves_traces {
-            return Err(Error::Untraceable(key.clone()));
+            bail!(
+                "the CA Secret {key} {missing}, and with --enable-operator=false nothing would show that there was \
+                 a CA; restore the Secret, or start once with --new-ca"
+            );
         }
-        if !new_ca && let Some(trace) = trace_of_earlier_ca(client).await? {
-            return Err(Error::Lost { secret: key.clone(), trace });
+        let own_trace = stored.as_ref().map(|_| "the Secret itself".to_owned());
+        if !new_ca && let Some(trace) = trace_of_earlier_ca(client).await?.or(own_trace) {
+            bail!(ProblemReason::Deleted.with(format!(
+                "the CA Secret {key} {missing}, but {trace} shows that there was a CA; restore the Secret from a \
+                 backup, give --ca-cfg if that CA was configured, or start with --new-ca to rotate to a new one"
+            )));
         }
-        match secret::create(client, key, "Opaque", &generate(now)?).await {
+        let files = generate(now).context("cannot generate a CA")?;
+        let written = match stored.and_then(|secret| secret.resource_version()) {
+            Some(version) => secret::update(client, key, &version, &files).await,
+            None => secret::create(client, key, "Opaque", &files).await,
+        };
+        match written {
             // Another replica was first, and its CA is the one.
             Err(error) if error.is_conflict() => {}
-            created => {
-                let secret = created?;
+            written => {
+                written?;
                 info!(secret = %key, "created a new CA; back this Secret up");
-                return Ok(secret);
+                return Ok(());
             }
         }
     }
+}
+
+/// The names of the files that the CA and its successor may have.
+pub(crate) fn file_names() -> impl Iterator<Item = String> {
+    ["", NEXT].into_iter().flat_map(|prefix| FILES.map(|name| format!("{prefix}{name}")))
 }
 
 async fn trace_of_earlier_ca(client: &Client) -> Result<Option<String>, ApiError> {
@@ -98,23 +98,20 @@ async fn trace_of_earlier_ca(client: &Client) -> Result<Option<String>, ApiError
     Ok(traces.await?.into_iter().flatten().next())
 }
 
-fn generate(now: Timestamp) -> Result<Edit, pki::Error> {
+pub(crate) fn generate(now: Timestamp) -> Result<Edit, pki::Error> {
     let mut edit = Edit::default();
     roll::first(now)?.into_iter().for_each(|(name, pem)| edit.set_file(name, pem));
     Ok(edit)
 }
 
 /// Signing does not need the root's key, so it may have been moved to safer storage.
-pub(crate) fn open(secret: &Object<Secret>, key: &Key) -> Result<Lineup, Error> {
+pub(crate) fn open(secret: &Object<Secret>) -> Result<Lineup> {
     let has_next = |name: &str| secret::file(secret, &format!("{NEXT}{name}")).is_some();
-    let open = || -> Result<Lineup> {
-        let root_prefix = if has_next(ROOT_CERTIFICATE) { NEXT } else { "" };
-        let current = open_tiers(secret, "", "")?;
-        let next =
-            has_next(INTERMEDIATE_CERTIFICATE).then(|| open_tiers(secret, root_prefix, NEXT)).transpose()?;
-        Ok(Lineup::from([(LABEL.to_owned(), Candidates { current, next })]))
-    };
-    open().map_err(|cause| Error::Damaged { secret: key.clone(), cause })
+    let root_prefix = if has_next(ROOT_CERTIFICATE) { NEXT } else { "" };
+    let current = open_tiers(secret, "", "")?;
+    let next =
+        has_next(INTERMEDIATE_CERTIFICATE).then(|| open_tiers(secret, root_prefix, NEXT)).transpose()?;
+    Ok(Lineup::from([(LABEL.to_owned(), Candidates { current, next })]))
 }
 
 fn open_tiers(secret: &Object<Secret>, root_prefix: &str, prefix: &str) -> Result<Ca> {
@@ -202,10 +199,8 @@ mod tests {
             let mut data = ours.clone();
             data.remove(file);
             data.extend(content.map(|content| (file.to_owned(), content.clone())));
-            let error =
-                open(&crate::testing::object(serde_json::json!({ "data": data })), &Key::new("ns", "ca"))
-                    .err();
-            match (error.map(|error| error.to_string()), cause) {
+            let error = open(&crate::testing::object(serde_json::json!({ "data": data }))).err();
+            match (error.map(|error| format!("{error:#}")), cause) {
                 (Some(error), Some(cause)) => assert!(error.contains(cause), "{error}"),
                 (error, cause) => assert_eq!(error.as_deref(), cause, "{file}"),
             }

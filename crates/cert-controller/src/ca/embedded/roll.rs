@@ -5,10 +5,12 @@ use std::collections::BTreeMap;
 use anyhow::{Context, Result, ensure};
 use common::{Object, secret};
 use jiff::{SignedDuration, Timestamp};
+use k8s_openapi::ByteString;
 use k8s_openapi::api::core::v1::Secret;
 use pki::{Certificate, Chain, KeyKind, PrivateKey, Role, Template, Usages};
+use serde_json::json;
 
-use super::{INTERMEDIATE_CERTIFICATE, INTERMEDIATE_KEY, NEXT, ROOT_CERTIFICATE, ROOT_KEY};
+use super::{INTERMEDIATE_CERTIFICATE, INTERMEDIATE_KEY, NEXT, ROOT_CERTIFICATE, ROOT_KEY, file_names};
 
 const YEAR: i64 = 365 * 24 + 6;
 const ROOT_LIFE: SignedDuration = SignedDuration::from_hours(20 * YEAR);
@@ -42,9 +44,9 @@ impl Roll {
         }
     }
 
-    /// The successor's files. It starts when the root did, so that it is of use even if the clock was ahead.
+    /// The successor's files.
     pub(crate) fn prepare(self, chain: &Chain, root_key: Option<&[u8]>, now: Timestamp) -> Result<Files> {
-        let start = chain.root().not_before().min(now - BACKDATE);
+        let start = successor_start(chain, now);
         let files = match self {
             Self::Both => both_tiers(start, now)?,
             Self::Intermediate => {
@@ -73,6 +75,39 @@ pub(crate) fn promote(secret: &Object<Secret>) -> Files {
         .into_iter()
         .flat_map(|name| [(name.to_owned(), next(name)), (format!("{NEXT}{name}"), None)])
         .collect()
+}
+
+/// Removes the successor's files.
+pub(crate) fn discard_successor(secret: &Object<Secret>) -> Files {
+    let is_successors = |name: &String| name.starts_with(NEXT) && secret.data.get(name).is_some();
+    file_names().filter(is_successors).map(|name| (name, None)).collect()
+}
+
+/// Puts a new root and intermediate in the place of `chain`, and removes any successor.
+pub(crate) fn replace_all(chain: &Chain, now: Timestamp) -> Result<Files, pki::Error> {
+    let mut files: Files = file_names().map(|name| (name, None)).collect();
+    let new = both_tiers(successor_start(chain, now), now)?;
+    files.extend(new.into_iter().map(|(name, pem)| (name.to_owned(), Some(pem.into()))));
+    Ok(files)
+}
+
+/// The Secret as it is once `files` have been written.
+pub(crate) fn with_files(secret: &Object<Secret>, files: &Files) -> Object<Secret> {
+    let mut secret = secret.clone();
+    let mut data = secret.data.as_object().cloned().unwrap_or_default();
+    for (name, content) in files {
+        match content {
+            Some(content) => data.insert(name.clone(), json!(ByteString(content.clone()))),
+            None => data.remove(name),
+        };
+    }
+    secret.data = data.into();
+    secret
+}
+
+/// A successor starts when the root did, so that it is of use even if the clock was ahead.
+fn successor_start(chain: &Chain, now: Timestamp) -> Timestamp {
+    chain.root().not_before().min(now - BACKDATE)
 }
 
 pub(super) fn first(now: Timestamp) -> Result<Vec<(&'static str, String)>, pki::Error> {

@@ -226,8 +226,7 @@ impl Pass<'_> {
             Err(error @ Error::Sign(pki::Error::NotPermitted(_))) => {
                 // Each look at the password would cost another signature.
                 self.poll = None;
-                let message = format!("{error}; ask only for names within the CA's name constraints");
-                Outcome::Refused(Refusal::Rejected(trigger, message))
+                Outcome::Refused(Refusal::Rejected(trigger, error.to_string()))
             }
             Err(error) => self.fail(trigger, error),
         }))

@@ -7,6 +7,7 @@ use common::Object;
 use common::secret::{self, Edit};
 
 use super::Pass;
+use crate::ca::Ca;
 use crate::certificate::issuance::Error;
 use crate::certificate::observe::see_secret;
 use crate::certificate::secret::{ROOT_FILE, Stored};
@@ -14,7 +15,7 @@ use crate::certificate::trust;
 
 impl Pass<'_> {
     pub(super) async fn mend_roots(&mut self) -> Result<(), Error> {
-        let lacks_roots = self.lacking_roots().is_some();
+        let lacks_roots = self.ca_whose_roots_lack().is_some();
         if !lacks_roots && self.seen.store_changes(None).is_none() {
             return Ok(());
         }
@@ -32,8 +33,8 @@ impl Pass<'_> {
         see_secret(self.context, &mut self.seen, Some(Arc::new(Stored::summarise(&live))));
         let stored = secret::file(&live, ROOT_FILE).unwrap_or_default();
         let mut edit = Edit::default();
-        if let Some(roots) = self.lacking_roots().filter(|roots| trust::carries_on(&stored, roots)) {
-            edit.set_file(ROOT_FILE, roots);
+        if let Some(ca) = self.ca_whose_roots_lack().filter(|ca| trust::may_replace_roots(&stored, ca)) {
+            edit.set_file(ROOT_FILE, ca.roots.as_str());
         }
         self.follow_with_stores(&live, &mut edit)?;
         if !edit.is_empty() {
@@ -47,11 +48,10 @@ impl Pass<'_> {
         Ok(())
     }
 
-    fn lacking_roots(&self) -> Option<String> {
+    fn ca_whose_roots_lack(&self) -> Option<&Ca> {
         let stored = self.seen.own_secret()?;
         let label = trust::label_behind(&self.context.cluster, &self.seen.declared, stored)?;
-        let roots = &self.seen.authority.get(&label)?.roots;
-        (!stored.has_roots(roots)).then(|| roots.clone())
+        self.seen.authority.get(&label).map(Arc::as_ref).filter(|ca| !stored.has_roots(&ca.roots))
     }
 
     /// Whether a write that can wait may be made now. If not, the Certificate is woken when it may.

@@ -69,7 +69,8 @@ impl Target<'_> {
 
     fn differences(&self, stored: Option<&Stored>, encoding: Encoding) -> Repair {
         let mut edit = self.metadata(stored);
-        let (chain, roots) = (self.leaf.to_pem() + self.request.ca.chain.pem(), &self.request.ca.roots);
+        let (chain, roots) =
+            (self.leaf.to_pem() + self.request.ca.chain_for(self.leaf).pem(), &self.request.ca.roots);
         let sources = Sources { chain: sha256(chain.as_bytes()), roots: sha256(roots.as_bytes()), encoding };
         if stored.is_none_or(|stored| stored.chain_digest != sources.chain) {
             edit.set_file(CHAIN_FILE, chain.as_str());

@@ -90,6 +90,15 @@ fn each_trigger_fires_and_then_settles() {
 }
 
 #[test]
+fn a_leaf_is_replaced_if_neither_this_clock_nor_the_api_servers_has_reached_its_start() {
+    let (world, now) = (World::settled(), at("09:00:00"));
+    assert_eq!(world.verdict(now), "NotYetValid");
+    assert!(status::is_wrongly_ready(&world.seen(), now));
+    assert_eq!(world.reconciled(now).verdict(now), "keep");
+    assert_eq!(world.with(&json!({ "clockLag": "3h" })).verdict(now), "keep");
+}
+
+#[test]
 fn usages_are_compared_when_no_annotation_names_the_profile() {
     let world = World::settled().with(&annotated(keys::PROFILE, json!(null)));
     assert_eq!(world.with(&spec(json!({ "profile": "server-24h" }))).verdict(at("13:00:00")), "SpecChanged");

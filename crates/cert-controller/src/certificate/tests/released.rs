@@ -11,7 +11,7 @@ use crate::testing::object;
 fn a_released_tls_secret_is_kept_until_it_is_due() {
     for (version, scene) in stored("at-rest") {
         let key = Key::new("shop", "web-1");
-        let ca = embedded::open(&object(scene["ca"].clone()), &key).unwrap().remove(LABEL).unwrap().current;
+        let ca = embedded::open(&object(scene["ca"].clone())).unwrap().remove(LABEL).unwrap().current;
         let recorded: jiff::Timestamp = scene["time"].as_str().unwrap().parse().unwrap();
         // A restore from a backup loses the status.
         for status in [&scene["certificate"]["status"], &Value::Null] {

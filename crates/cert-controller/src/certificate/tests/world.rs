@@ -10,8 +10,8 @@ use crate::certificate::plan::{Observed, plan};
 use crate::cluster::Service;
 use crate::testing::{AUTHORITY, issuer, merged, object};
 
-/// The keys `certificate`, `secret`, `issuer` (a spec), `rival` and `password`. The Service `db` exists unless
-/// `services` is set.
+/// The keys `certificate`, `secret`, `issuer` (a spec), `rival`, `password` and `clockLag`. The Service `db` exists
+/// unless `services` is set.
 #[derive(Clone)]
 pub(super) struct World(pub(super) Value, Key);
 
@@ -66,6 +66,7 @@ impl World {
             authority: Arc::new(AUTHORITY.clone()),
             account: None,
             cluster_domain: "cluster.local",
+            clock_lag: self.0["clockLag"].as_str().map(span).unwrap_or_default(),
         }
     }
 

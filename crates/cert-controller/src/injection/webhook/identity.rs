@@ -10,7 +10,7 @@ use std::time::Duration;
 use anyhow::{Context, Result, anyhow, ensure};
 use api::podcert::Signer;
 use common::process::Process;
-use jiff::Timestamp;
+use jiff::{SignedDuration, Timestamp};
 use openssl::pkey::PKey;
 use openssl::ssl::{SslAcceptor, SslMethod, SslSessionCacheMode};
 use openssl::x509::X509;
@@ -24,6 +24,7 @@ use crate::flags::Flags;
 
 /// Timers stand still while a host sleeps, so the wall clock is consulted this often. It also spaces retries.
 const CLOCK_CHECK: Duration = Duration::from_secs(5);
+const CLOCK_STEP: SignedDuration = SignedDuration::from_mins(1);
 
 pub(super) struct Identity {
     pub(super) acceptor: SslAcceptor,
@@ -45,7 +46,11 @@ impl Life {
     pub(super) fn is_over(&self, ca: &Ca, now: Timestamp) -> bool {
         let renew_at = self.not_after - self.not_after.duration_since(self.signed_at) / 3;
         let could_last_longer = self.not_after < ca.chain.not_after();
-        self.issuer_pem != ca.chain.pem() || (renew_at <= now && could_last_longer)
+        let is_trusted =
+            [&ca.chain].into_iter().chain(&ca.other_chains).any(|chain| chain.pem() == self.issuer_pem);
+        // If the clock has been set back, the certificate may not have started.
+        let is_premature = self.signed_at.duration_since(now) > CLOCK_STEP;
+        !is_trusted || is_premature || (renew_at <= now && could_last_longer)
     }
 }
 
@@ -119,6 +124,7 @@ impl<'a> Renewer<'a> {
     async fn issue(&self, authority: &Authority) -> Result<Identity> {
         let (ca, profile) = choose(authority, self.signer, &self.names)?;
         let now = self.process.clock.now();
+        ca.check_validity(now)?;
         let not_before = profile.start(now);
         let not_after = (not_before + profile.expiry).min(ca.chain.not_after());
         ensure!(now < not_after, "a certificate from {} would have ended at {not_after}", self.signer);

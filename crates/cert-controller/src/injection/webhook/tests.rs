@@ -162,6 +162,7 @@ fn the_certificate_is_replaced_at_two_thirds_or_with_its_ca() {
         ("two thirds", own, at("09:00:00"), at("06:00:00"), true),
         ("ended", own, at("09:00:00"), at("23:00:00"), true),
         ("another CA", "other", at("09:00:00"), at("00:00:01"), true),
+        ("the clock was set back", own, at("09:00:00"), at("00:00:00") - span("1h"), true),
         ("it ends with its CA", own, last, last - span("1s"), false),
     ] {
         let life = Life { issuer_pem: issuer.to_owned(), signed_at: at("00:00:00"), not_after };

@@ -133,10 +133,8 @@ impl Reconciler {
             limit = self.recover_limit(&signer, &request, &content).await?;
         }
 
-        if ca.chain.not_after() <= clock.now() {
-            return Err(Delay::Waiting(format!("CA {} has expired; renew it", ca.label)));
-        }
         let (seconds, now) = (request.spec["expirationSeconds"].as_i64(), clock.now());
+        ca.check_validity(now).map_err(|why| Delay::Waiting(format!("CA {}: {why}", ca.label)))?;
         let (template, copied) = match content::draft(&content, seconds, limit, (ca, profile), now) {
             Ok(draft) => draft,
             Err(why) => return self.refuse(&request, FAILED, why).await,

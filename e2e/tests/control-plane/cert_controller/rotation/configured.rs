@@ -61,7 +61,7 @@ fn issuer() -> Value {
 }
 
 #[tokio::test]
-async fn a_bad_reload_keeps_the_old_ca_and_a_swap_is_a_hard_cut() -> Result<()> {
+async fn a_bad_reload_keeps_the_old_ca_and_a_new_root_waits_for_the_overlap() -> Result<()> {
     let (plane, _turn) = exclusive().await?;
     let (proxy, root) = (Proxy::start(plane)?, Credential::root("old")?);
     let (old, sibling) = (files(plane, &root)?, files(plane, &root)?);
@@ -72,6 +72,9 @@ async fn a_bad_reload_keeps_the_old_ca_and_a_swap_is_a_hard_cut() -> Result<()> 
     scene.issue("refused", json!({})).await?;
     scene.edit("refused", json!({ "profile": "gold" })).await?;
     scene.refusal("refused", "PolicyViolation").await?;
+
+    let ca = Api::<Secret>::namespaced(plane.client()?, Controller::NAMESPACE);
+    assert_eq!(ca.get_opt(SECRET).await?, None);
 
     let path = |files: &Value, name: &str| PathBuf::from(files[name].as_str().unwrap());
     fs::copy(path(&sibling, "key"), path(&old, "key"))?;
@@ -84,12 +87,13 @@ async fn a_bad_reload_keeps_the_old_ca_and_a_swap_is_a_hard_cut() -> Result<()> 
 
     let new = Credential::root("new")?;
     config.set(&files(plane, &new)?, &Value::Null)?;
-    scene.revision("web", 4).await?;
-    scene.at_rest().await?;
-    assert_eq!(scene.identity("web").await?.roots, new.certificate_pem()?);
-    verify_strict(&scene.identity("refused").await?).await?;
-    let ca = Api::<Secret>::namespaced(plane.client()?, Controller::NAMESPACE);
-    assert_eq!(ca.get_opt(SECRET).await?, None);
+    scene.waiting_in("Publishing").await?;
+    scene.revision("web", 3).await?;
+    for name in ["web", "refused"] {
+        let identity = scene.identity(name).await?;
+        assert_eq!(identity.roots, [root.certificate_pem()?, new.certificate_pem()?].concat());
+        verify_strict(&identity).await?;
+    }
     Ok(())
 }
 
@@ -124,32 +128,39 @@ async fn an_issuer_rolls_to_next_past_a_secret_that_cannot_be_written() -> Resul
         .issuer_status("nothing is unwritten", |status| status["rotation"]["unwrittenTargets"].is_null())
         .await?;
 
-    // The ledger is written back if it is lost, and one that is damaged is not written over.
+    // The state is written back if it is lost, and also if it is found damaged at start-up.
     let ca = Api::<Secret>::namespaced(plane.client()?, Controller::NAMESPACE);
-    let ledger = ca.get(SECRET).await?.data;
+    let state = async || anyhow::Ok(ca.get(SECRET).await?.data.unwrap().remove("rotation.json"));
+    let before = state().await?;
+    let is_back = || async {
+        ensure!(state().await? == before);
+        Ok(())
+    };
     ca.delete(SECRET, &Default::default()).await?;
-    assert_eq!(eventually("it is back", || async { Ok(ca.get(SECRET).await?) }).await?.data, ledger);
+    scene.secret_problem(&controller, "CASecretDeleted", "has been deleted").await?;
+    calendar.set_ahead(SignedDuration::from_mins(61))?;
+    eventually("it is back", is_back).await?;
     controller.kill()?;
     patch(&ca, SECRET, json!({ "stringData": { "rotation.json": "{" } })).await?;
-    let controller = launch.spawn().await?;
-    controller.wait_until_unready("rotation.json in the CA Secret").await?;
-    patch(&ca, SECRET, json!({ "data": ledger })).await?;
-    controller.wait_until_ready().await?;
+    let controller = launch.start().await?;
+    scene.secret_problem(&controller, "CASecretDamaged", "rotation.json").await?;
+    calendar.set_ahead(SignedDuration::from_mins(62))?;
+    eventually("it is back", is_back).await?;
     assert_eq!(
         scene.issue("late", json!({})).await?["issuerKeyID"],
         publishing["rotation"]["nextIssuerKeyID"]
     );
     witness.testify(&scene, &["blocked"]).await?;
 
-    calendar.set_ahead(SignedDuration::from_hours(26))?;
+    calendar.set_ahead(SignedDuration::from_hours(27))?;
     scene.roots_number(&["web", "blocked", "late"], 1).await?;
+    // Files that lead back to the retired CA start a rotation to it, which the right files call off.
     config.set(&old, &Value::Null)?;
-    logged(&controller, "the root of their key has retired").await?;
+    scene.roots_number(&["web", "blocked", "late"], 2).await?;
     controller.kill()?;
-    let controller = launch.spawn().await?;
-    controller.wait_until_unready("the root of their key has retired").await?;
     config.set(&new, &Value::Null)?;
-    controller.wait_until_ready().await?;
+    let _controller = launch.start().await?;
+    scene.roots_number(&["web", "blocked", "late"], 1).await?;
     assert_eq!(
         scene.issue("last", json!({})).await?["issuerKeyID"],
         publishing["rotation"]["nextIssuerKeyID"]

@@ -9,20 +9,11 @@ use kube::Api;
 use serde_json::{Value, json};
 
 use super::witness::Witness;
-use super::{Calendar, SECRET, Scene};
-use crate::cert_controller::key;
+use super::{Calendar, SECRET, Scene, issuer, request};
 use crate::cert_controller::scene::patch;
 use crate::clusters::exclusive;
 
 const YEAR: i64 = 8766;
-
-fn issuer() -> Value {
-    json!({ "issuerLabel": "kubeca.svc", "caBundle": { "configMapName": "roots" } })
-}
-
-async fn request(secrets: &Api<Secret>, value: Value) -> Result<Secret> {
-    patch(secrets, SECRET, json!({ "metadata": { "annotations": { key("rotate-requested"): value } } })).await
-}
 
 async fn files(secrets: &Api<Secret>) -> Result<Vec<String>> {
     Ok(secrets.get(SECRET).await?.data.unwrap().into_keys().collect())
@@ -88,7 +79,8 @@ async fn every_bundle_verifies_every_leaf_through_a_root_rotation_with_a_crash_i
     assert_eq!(ca.get(SECRET).await?, settled);
     assert!(witness.testify(&scene, &[]).await? >= 20);
 
-    calendar.set_ahead(SignedDuration::from_hours(YEAR))?;
+    // The leaves last a year, and the record that the restarts have read is a day ahead of them.
+    calendar.set_ahead(SignedDuration::from_hours(YEAR + 24))?;
     scene.issuer_status("it is over", |status| status["rotation"].is_null()).await?;
     scene.roots_number(&names, 1).await
 }

@@ -2,20 +2,35 @@
 
 mod configured;
 mod embedded;
+mod mounted;
+mod requests;
+mod secret;
 mod witness;
 
 use std::fs;
 use std::path::PathBuf;
 
 use anyhow::{Result, ensure};
-use e2e::{ControlPlane, Controller, Launch, Proxy, eventually};
+use e2e::{ControlPlane, Controller, Launch, Proxy, eventually, objects};
 use jiff::SignedDuration;
+use k8s_openapi::api::core::v1::Secret;
+use kube::Api;
 use openssl::x509::X509;
-use serde_json::Value;
+use serde_json::{Value, json};
 
-use super::Scene;
+use super::scene::patch;
+use super::{Scene, key};
 
 const SECRET: &str = "kubetrust-ca";
+
+fn issuer() -> Value {
+    json!({ "issuerLabel": "kubeca.svc", "caBundle": { "configMapName": "roots" } })
+}
+
+/// Asks for a rotation of the embedded CA.
+async fn request(secrets: &Api<Secret>, value: Value) -> Result<Secret> {
+    patch(secrets, SECRET, json!({ "metadata": { "annotations": { key("rotate-requested"): value } } })).await
+}
 
 /// The wall clock of the controllers that a test starts.
 struct Calendar(PathBuf);
@@ -52,6 +67,24 @@ impl Scene<'_> {
             status["rotation"]["phase"] == phase && status["rotation"]["nextStepTime"].is_string()
         };
         self.issuer_status(phase, waits).await
+    }
+
+    /// Waits until the issuer's condition and the controller's metric report this problem with the CA Secret.
+    async fn secret_problem(&self, controller: &Controller, reason: &str, cause: &str) -> Result<()> {
+        eventually(&format!("{reason} is reported"), || async {
+            let issuer = self.issuers.get(&self.name).await?;
+            let condition = objects::condition(&issuer, "CASecretHealthy");
+            let has_cause = condition["message"].as_str().is_some_and(|message| message.contains(cause));
+            ensure!(
+                condition["status"] == "False" && condition["reason"] == reason && has_cause,
+                "{condition}"
+            );
+            ensure!(
+                controller.metric("kubetrust_ca_secret_problem", &[("reason", reason)]).await? == Some(1.0)
+            );
+            Ok(())
+        })
+        .await
     }
 
     /// Waits until these Secrets and the bundle hold exactly `count` roots.

@@ -18,6 +18,16 @@ fn another_ca() -> Result<(Credential, Credential)> {
     Ok((root.intermediate("signer")?, root))
 }
 
+/// Asks for the hard cut that the next change of the scene's CA then brings.
+async fn distrust_the_ca(rig: &Rig) -> Result<()> {
+    let key_id = rig.scene.ca.certificate.subject_key_id().unwrap().as_slice();
+    let key_id: String = key_id.iter().map(|byte| format!("{byte:02x}")).collect();
+    rig.scene
+        .kubectl(&format!("annotate --overwrite cissuer {} kubetrust.io/distrust={key_id}", rig.scene.name))
+        .await
+        .map(drop)
+}
+
 async fn comes_from(rig: &Rig, volume: &Publish, ca: &Credential) -> Result<()> {
     eventually("the volume's leaf is that CA's, and its roots verify it", || async {
         let identity = rig.identity(volume)?;
@@ -77,12 +87,14 @@ async fn a_leaf_whose_root_is_cut_away_is_replaced_even_after_a_restart() -> Res
     // The certificate is then no longer new, and far from due.
     rig.jump(60).await?;
 
+    distrust_the_ca(&rig).await?;
     (rig.scene.ca, rig.scene.root) = another_ca()?;
     rig.scene.write_config()?;
     comes_from(&rig, &web, &rig.scene.ca).await?;
     assert_eq!(rig.scene.events("web", "CertificateUntrusted").await?.len(), 1);
 
     agent.terminate().await?;
+    distrust_the_ca(&rig).await?;
     (rig.scene.ca, rig.scene.root) = another_ca()?;
     rig.scene.write_config()?;
     let _agent = rig.agent().await?;
@@ -101,10 +113,11 @@ async fn a_chain_that_overtakes_its_root_reaches_no_volume_before_it() -> Result
     let before = rig.identity(&web)?;
 
     let outage = proxy.add(Rule::new("PATCH", "/configmaps/", Fault::Fail(500)));
+    distrust_the_ca(&rig).await?;
     (rig.scene.ca, rig.scene.root) = another_ca()?;
     rig.scene.write_config()?;
     eventually("the signer has the new CA", || async {
-        ensure!(outage.hits() > 0, "{}", signer.logs());
+        ensure!(outage.hits() > 0 && signer.logs().matches("loaded a CA").count() == 2, "{}", signer.logs());
         Ok(())
     })
     .await?;

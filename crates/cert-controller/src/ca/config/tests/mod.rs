@@ -13,7 +13,7 @@ use tempfile::TempDir;
 use super::*;
 use crate::ca::Authority;
 use crate::flags::Flags;
-use crate::testing::{merged, span};
+use crate::testing::{at, merged, span};
 
 /// A folder with `root.crt`, `root.key`, and an intermediate in `ca.crt` and `ca.key`.
 fn folder() -> TempDir {
@@ -44,7 +44,12 @@ fn folder() -> TempDir {
 
 fn source(args: &[(&str, &Path)]) -> Source {
     let args = args.iter().map(|(flag, path)| format!("--{flag}={}", path.display()));
-    Source::from_flags(&Flags::parse_from(["test".to_owned()].into_iter().chain(args))).unwrap().unwrap()
+    Source::from_flags(
+        &Flags::parse_from(["test".to_owned()].into_iter().chain(args)),
+        common::Clock::system(),
+    )
+    .unwrap()
+    .unwrap()
 }
 
 /// With PEM keys a load never waits.

@@ -110,3 +110,80 @@ fn a_mounted_tls_secret_is_served_like_the_embedded_ca() {
         }
     }
 }
+
+#[test]
+fn a_renewed_certificate_is_loaded_when_it_starts() {
+    let (folder, mount) = (folder(), TempDir::new().unwrap());
+    let key = PrivateKey::from_pem(text(&folder, "root.key").as_bytes()).unwrap();
+    let root = |start: &str, hours: &str| {
+        let template = Template {
+            common_name: Some("root".to_owned()),
+            usages: Usages::CA,
+            role: Role::Ca { path_length: None },
+            not_before: at(start),
+            not_after: at(start) + span(hours),
+            ..Template::default()
+        };
+        template.self_sign(&key).unwrap().to_pem()
+    };
+    let (old, renewed) = (root("00:00:00", "20h"), root("13:00:00", "2000h"));
+    fs::write(mount.path().join("tls.crt"), format!("{old}{renewed}")).unwrap();
+    fs::copy(folder.path().join("root.key"), mount.path().join("tls.key")).unwrap();
+    let time = Arc::new(std::sync::Mutex::new(at("12:00:00")));
+    let clock = common::Clock::from_fn({
+        let time = time.clone();
+        move || *common::lock(&time)
+    });
+    let flags = Flags::parse_from(["test", "--ca-dir", mount.path().to_str().unwrap()]);
+    let source = Source::from_flags(&flags, clock).unwrap().unwrap();
+    load_now(&source).unwrap();
+    for (now, has_changed, want) in
+        [("12:59:59", false, &old), ("13:00:00", true, &renewed), ("12:00:00", true, &old)]
+    {
+        *common::lock(&time) = at(now);
+        assert_eq!(source.has_changed(), has_changed, "{now}");
+        assert_eq!(load_now(&source).unwrap()["kubeca.svc"].current.chain.pem(), want, "{now}");
+    }
+}
+
+#[test]
+fn certificates_are_read_as_ad_cs_saves_them_and_a_binary_key_is_named() {
+    let folder = folder();
+    let path = |name: &str| folder.path().join(name).display().to_string();
+    let openssl = |command: String| {
+        let output = std::process::Command::new("openssl").args(command.split('|')).output().unwrap();
+        assert!(output.status.success(), "{output:?}");
+        output.stdout
+    };
+    let (certificate, root, key) = (path("ca.crt"), path("root.crt"), path("ca.key"));
+    let pkcs7 = |form: &str| {
+        openssl(format!("crl2pkcs7|-nocrl|-certfile|{root}|-certfile|{certificate}|-outform|{form}"))
+    };
+    let relabelled =
+        String::from_utf8(pkcs7("PEM")).unwrap().replace("PKCS7", "CERTIFICATE").replace('\n', "\r\n");
+    let utf16 = [0xfeff].into_iter().chain(relabelled.encode_utf16()).flat_map(u16::to_le_bytes).collect();
+    let pfx = openssl(format!("pkcs12|-export|-passout|pass:secret|-in|{certificate}|-inkey|{key}"));
+    for (field, content, cause) in [
+        ("cert", openssl(format!("x509|-in|{certificate}|-outform|DER")), None),
+        ("root_bundle", openssl(format!("x509|-in|{root}|-outform|DER")), None),
+        ("cert", pkcs7("DER"), None),
+        ("cert", pkcs7("PEM"), None),
+        ("cert", relabelled.into_bytes(), None),
+        ("cert", utf16, None),
+        ("cert", pfx.clone(), Some("PKCS#12 (PFX); convert it with `openssl pkcs12 -in")),
+        ("key", pfx, Some("PKCS#12 (PFX); convert it with `openssl pkcs12 -in")),
+        (
+            "key",
+            openssl(format!("pkey|-in|{key}|-outform|DER")),
+            Some("DER; convert it with `openssl pkey -inform DER"),
+        ),
+    ] {
+        fs::write(path("download"), content).unwrap();
+        let config = write_config(&folder, json!({ field: "download" }));
+        match (load_now(&source(&[("ca-cfg", &config)])), cause) {
+            (Ok(lineup), None) => assert_eq!(lineup["a"].current.chain.pem(), text(&folder, "ca.crt")),
+            (Err(error), Some(cause)) => assert!(error.to_string().contains(cause), "{error}"),
+            (got, _) => panic!("{field}, {cause:?}: {got:?}"),
+        }
+    }
+}

@@ -1,0 +1,130 @@
+//! Which CA signs and which roots are trusted, for each label. No client, clock or randomness.
+//!
+//! One rule holds however the CA's files, its Secret or the stored state change:
+//!
+//! - A root stays in every bundle until the last certificate under it has expired.
+//! - No working leaf is replaced under another root until that root has been in every bundle for the overlap.
+//!
+//! Only [`RotationState::distrust`] breaks it. The files merely offer CAs: [`align`] makes any new root among
+//! them a successor, [`advance`] moves a successor on, and [`recover`] keeps a state that is lost or older than
+//! the cluster from taking anything back.
+
+mod advance;
+mod align;
+mod known;
+mod progress;
+mod recover;
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+
+use jiff::{SignedDuration, Timestamp};
+use pki::Certificate;
+use serde::{Deserialize, Serialize};
+
+use self::advance::DistrustRefusal;
+pub(super) use self::advance::{Missed, Survey};
+pub(super) use self::align::Distrusted;
+use self::progress::Progress;
+pub(super) use self::recover::Published;
+use crate::ca::{Authority, Ca, Candidates, Lineup};
+
+/// Its file in the CA Secret, and in the ConfigMap that holds a copy.
+pub(super) const FILE: &str = "rotation.json";
+
+#[derive(Clone, Debug, Default, Deserialize, PartialEq, Serialize)]
+#[serde(default, rename_all = "camelCase")]
+pub(super) struct RotationState {
+    /// The value of the rotate-requested annotation that was last served.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub(super) served_request: Option<String>,
+    /// By label. The entry of a label that is not loaded stays, because the label may come back.
+    issuers: BTreeMap<String, Progress>,
+}
+
+impl RotationState {
+    /// Takes in the CAs that are on offer. Every replica does, and reaches the same result from the same files.
+    pub(super) fn align(&mut self, lineup: &Lineup, now: Timestamp) -> Result<(), Distrusted> {
+        for (label, candidates) in lineup {
+            let at_rest = || Progress::at_rest(&candidates.current.chain);
+            self.issuers.entry(label.clone()).or_insert_with(at_rest).align(candidates, now)?;
+        }
+        Ok(())
+    }
+
+    /// Takes each rotation one step on, if that is due. The state must be aligned with `lineup`, and `authority`
+    /// be what it gives.
+    pub(super) fn advance(
+        &mut self,
+        authority: &Authority,
+        survey: &mut impl Survey,
+        overlap: SignedDuration,
+        now: Timestamp,
+    ) {
+        for (label, ca) in authority {
+            if let Some(progress) = self.issuers.get_mut(label) {
+                progress.advance(ca, survey, overlap, now);
+            }
+        }
+    }
+
+    /// Takes the root of a stolen key out of the bundles at once. The state must be aligned with `candidates`.
+    pub(super) fn distrust(
+        &mut self,
+        candidates: &Candidates,
+        key_id: &str,
+        now: Timestamp,
+    ) -> Result<(), DistrustRefusal> {
+        let progress = self.issuers.get_mut(&candidates.current.label).ok_or(DistrustRefusal::UnknownKey)?;
+        progress.distrust(candidates, key_id, now)
+    }
+
+    /// The trusted root of `label` that [`Self::distrust`] would take out for this key.
+    pub(super) fn root_of_key(&self, label: &str, key_id: &str) -> Option<Certificate> {
+        Some(self.issuers.get(label)?.trusted_ca_with(key_id)?.root.0)
+    }
+
+    /// The CAs that sign, each with the roots to trust. The state must be aligned with `lineup`. `former` holds
+    /// CAs that are no longer on offer, but whose keys this process still has.
+    pub(super) fn authority(&self, lineup: &Lineup, former: &[Ca]) -> Authority {
+        let ca = |label, candidates: &Candidates| {
+            let progress = self.issuers.get(label);
+            progress.map_or_else(
+                || candidates.current.clone(),
+                |progress| progress.signing_ca(candidates, former),
+            )
+        };
+        lineup.iter().map(|(label, candidates)| (label.clone(), Arc::new(ca(label, candidates)))).collect()
+    }
+
+    /// Whether `ca` is the one that should sign for its label.
+    pub(super) fn is_signer(&self, ca: &Ca) -> bool {
+        self.issuers.get(&ca.label).is_some_and(|progress| progress.signer.is(&ca.chain))
+    }
+
+    /// Every root that is published, or would be if its label were loaded.
+    pub(super) fn roots(&self) -> impl Iterator<Item = &Certificate> {
+        self.issuers.values().flat_map(Progress::roots).map(|root| &root.0)
+    }
+
+    /// The part that the CA Secret holds. A CA that has never changed has no entry there.
+    pub(super) fn history(&self) -> Self {
+        let mut history = self.clone();
+        history.issuers.retain(|_, progress| progress.has_history());
+        history
+    }
+
+    /// What must take the place of `stored` in the CA Secret, if anything.
+    pub(super) fn replacing(&self, stored: &Self) -> Option<Self> {
+        let mut new = self.history();
+        if new == *stored {
+            return None;
+        }
+        for (label, progress) in &mut new.issuers {
+            if stored.issuers.get(label) != Some(progress) {
+                progress.generation = progress.generation.saturating_add(1);
+            }
+        }
+        Some(new)
+    }
+}

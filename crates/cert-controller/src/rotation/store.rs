@@ -1,0 +1,269 @@
+//! Keeps the CAs of this replica in step with their files and with the CA Secret.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use anyhow::Result;
+use common::process::Process;
+use common::secret::{self, Edit};
+use common::{ApiError, Clock, Key, Object, Selection};
+use jiff::{SignedDuration, Timestamp};
+use k8s_openapi::api::core::v1::Secret;
+use kube::core::PartialObjectMeta;
+use kube::{Client, ResourceExt};
+use tokio::sync::{Mutex, MutexGuard, Notify, watch};
+use tokio::time::{sleep, timeout};
+use tracing::{info, warn};
+
+use super::health::ProblemGauge;
+use super::loaded::Loaded;
+use super::record::{self, IssuerEvidence, Record};
+use super::write_back;
+use crate::ca::config::Source;
+use crate::ca::{Authorities, Authority, Expiries, Lineup, embedded, root_id};
+use crate::flags::Flags;
+
+const FILE_CHECK: Duration = Duration::from_secs(2);
+/// For a read that failed, a key store that was out of reach, and a Secret that we may not watch.
+const RETRY: Duration = Duration::from_secs(10);
+
+pub(crate) struct CaStore {
+    pub(super) client: Client,
+    pub(super) clock: Clock,
+    pub(super) key: Key,
+    pub(super) record_key: Key,
+    /// Without the operator, nothing is written and there may be no permission to read.
+    pub(super) is_operator: bool,
+    pub(super) expiries: Arc<Expiries>,
+    /// Whether CertificateSigningRequests are signed, which no ClusterIssuer need limit.
+    signs_requests: bool,
+    gauge: ProblemGauge,
+    loaded: Mutex<Loaded>,
+    sender: watch::Sender<Arc<Authority>>,
+}
+
+impl CaStore {
+    /// Loads the CAs, and creates the embedded one if there are no `configured` ones and that is safe. If the CA
+    /// Secret is the reason for a failure, the error is a [`SecretProblem`](crate::ca::SecretProblem).
+    pub(crate) async fn open(
+        process: &Process,
+        flags: &Flags,
+        configured: Option<Lineup>,
+        gauge: ProblemGauge,
+    ) -> Result<Self> {
+        let key = Key::new(&process.namespace, &flags.ca_secret);
+        let store = Self {
+            client: process.client.clone(),
+            clock: process.clock.clone(),
+            record_key: Key::new(&process.namespace, &format!("{}-rotation", flags.ca_secret)),
+            key,
+            is_operator: flags.enable_operator,
+            expiries: Arc::default(),
+            signs_requests: flags.csr_signer.is_on(),
+            gauge,
+            loaded: Mutex::new(Loaded::new(configured)),
+            sender: watch::Sender::default(),
+        };
+        let mut loaded = store.lock().await;
+        if loaded.is_embedded {
+            embedded::create_if_safe(
+                &store.client,
+                &store.key,
+                flags.new_ca,
+                store.is_operator,
+                store.clock.now(),
+            )
+            .await?;
+        }
+        store.read_all(&mut loaded).await?;
+        if loaded.lineup.is_empty() {
+            let remedy = "restore it from a backup, or delete it and start with --new-ca";
+            return Err(match &loaded.loss {
+                Some((problem, _)) => problem.reason.with(format!("{problem}; {remedy}")).into(),
+                None => anyhow::anyhow!("the CA Secret {} was deleted during start-up", store.key),
+            });
+        }
+        store.publish(&loaded, false);
+        drop(loaded);
+        Ok(store)
+    }
+
+    pub(crate) fn authorities(&self) -> Authorities {
+        self.sender.subscribe()
+    }
+
+    pub(super) async fn lock(&self) -> MutexGuard<'_, Loaded> {
+        self.loaded.lock().await
+    }
+
+    /// Catches up with the last leader, whose writes a watch may not have shown yet.
+    pub(crate) async fn begin_term(&self) -> Result<TermStart> {
+        let mut loaded = self.lock().await;
+        let (record, issuers) = self.read_all(&mut loaded).await?;
+        for (root, expiry) in &record.signed_until {
+            self.expiries.raise(root, *expiry);
+        }
+        for issuer in &issuers {
+            self.estimate_unrecorded(&loaded, &record, issuer);
+        }
+        self.publish(&loaded, false);
+        Ok(TermStart(record))
+    }
+
+    /// Reads every copy of the state, in the reverse of the order in which they are written.
+    async fn read_all(&self, loaded: &mut Loaded) -> Result<(Record, Vec<IssuerEvidence>)> {
+        let (mut issuers, mut record) = (Vec::new(), Record::default());
+        if self.is_operator {
+            issuers = record::read_issuers(&self.client).await?;
+            record = Record::read(&self.client, &self.record_key).await?;
+        }
+        let secret = self.read_secret(loaded.is_embedded).await?;
+        let now = self.clock.now();
+        let published: Vec<_> = issuers.iter().map(|issuer| &issuer.published).collect();
+        loaded.recover(&self.key, record.state.clone(), secret, &published, now)?;
+        Ok((record, issuers))
+    }
+
+    /// A root that the record does not know may have signed anything that was allowed, up to now.
+    fn estimate_unrecorded(&self, loaded: &Loaded, record: &Record, issuer: &IssuerEvidence) {
+        let published = &issuer.published;
+        let served = loaded.lineup.get(&published.label).filter(|_| self.signs_requests);
+        let profiles = served.into_iter().flat_map(|cas| cas.current.profiles.values());
+        let longest =
+            profiles.map(|profile| profile.expiry).fold(issuer.longest_lifetime, SignedDuration::max);
+        let estimate = self.clock.now().checked_add(longest).unwrap_or(Timestamp::MAX);
+        for root in published.roots.iter().filter(|root| !record.signed_until.contains_key(&root_id(root))) {
+            let retirement = issuer.retirement.filter(|_| !root.is_same_ca(published.signer.root()));
+            self.expiries.raise(&root_id(root), retirement.unwrap_or(estimate));
+        }
+    }
+
+    /// A configured CA that only signs requests needs no permission for Secrets, and follows no rotation without.
+    async fn read_secret(&self, is_embedded: bool) -> Result<Option<Object<Secret>>, ApiError> {
+        match Object::read(&self.client, &self.key).await {
+            Err(error) if error.code() == Some(403) && !self.is_operator && !is_embedded => Ok(None),
+            outcome => outcome,
+        }
+    }
+
+    /// Follows the Secret and the files, for ever.
+    pub(crate) async fn follow(&self, source: Option<&Source>) {
+        let changed = Notify::new();
+        let watch = async {
+            let api = Object::<PartialObjectMeta<Secret>>::api(&self.client, self.key.namespace());
+            if self.is_operator {
+                let selection = Selection::only(&self.key);
+                common::watch(api, &selection, |_| changed.notify_one(), |why, _| warn!("{why}")).await;
+            }
+        };
+        let read = async {
+            loop {
+                let outcome = self.refresh(&mut *self.lock().await).await;
+                match outcome {
+                    Ok(()) if self.is_operator => changed.notified().await,
+                    Ok(()) => sleep(RETRY).await,
+                    Err(error) => {
+                        warn!("{error}");
+                        let _ = timeout(RETRY, changed.notified()).await;
+                    }
+                }
+            }
+        };
+        let reload = async {
+            if let Some(source) = source {
+                self.reload(source).await;
+            }
+        };
+        tokio::join!(watch, read, reload);
+    }
+
+    async fn refresh(&self, loaded: &mut Loaded) -> Result<(), ApiError> {
+        let secret = self.read_secret(loaded.is_embedded).await?;
+        loaded.observe_secret(&self.key, secret, self.clock.now());
+        self.publish(loaded, false);
+        Ok(())
+    }
+
+    /// Changes the CA Secret on condition that it is as it was last read, or creates it.
+    pub(super) async fn write(&self, loaded: &mut Loaded, edit: &Edit) -> Result<(), ApiError> {
+        let outcome = match &loaded.live {
+            Some(live) => {
+                secret::update(&self.client, &self.key, &live.resource_version().unwrap_or_default(), edit)
+                    .await
+            }
+            None => secret::create(&self.client, &self.key, "Opaque", edit).await,
+        };
+        // After a conflict or a deletion, the watch brings the news.
+        let failure = outcome.as_ref().err().filter(|error| !error.is_conflict() && !error.is_not_found());
+        loaded.write_error = failure.map(ApiError::to_string);
+        let outcome =
+            outcome.map(|written| loaded.observe_secret(&self.key, Some(written), self.clock.now()));
+        self.publish(loaded, false);
+        outcome
+    }
+
+    /// Undoes the deletion of the CA Secret, or its damage, from memory.
+    pub(super) async fn write_back(&self, loaded: &mut Loaded) -> Result<()> {
+        let Some(edit) = write_back::plan(loaded)? else { return Ok(()) };
+        self.write(loaded, &edit).await?;
+        warn!(secret = %self.key, "wrote the CA Secret back from memory");
+        Ok(())
+    }
+
+    /// The last chance to save a key that only this process has.
+    pub(crate) async fn write_back_at_shutdown(&self) -> Result<()> {
+        let mut loaded = self.lock().await;
+        self.refresh(&mut loaded).await?;
+        self.write_back(&mut loaded).await
+    }
+
+    async fn reload(&self, source: &Source) {
+        let mut pause = FILE_CHECK;
+        loop {
+            sleep(pause).await;
+            if pause == FILE_CHECK && !source.has_changed() {
+                continue;
+            }
+            let lineup = source.load().await;
+            pause = if lineup.as_ref().is_err_and(|error| error.is_transient) { RETRY } else { FILE_CHECK };
+            let mut loaded = self.lock().await;
+            let base = loaded.base.clone();
+            let adopt = |lineup| Ok(loaded.adopt(lineup, base, self.clock.now())?);
+            let outcome = lineup.map_err(anyhow::Error::from).and_then(adopt);
+            if outcome.is_ok() {
+                info!("reloaded the CA's files");
+            }
+            loaded.files_error = outcome.as_ref().err().map(|error| format!("{error:#}"));
+            self.publish(&loaded, outcome.is_ok());
+        }
+    }
+
+    /// Hands the CAs to all who use them. `is_reload` says that profiles may have changed, which cannot be compared.
+    pub(super) fn publish(&self, loaded: &Loaded, is_reload: bool) {
+        let authority = loaded.authority(&self.key, &self.expiries);
+        let problem = loaded.problem(&self.key);
+        self.gauge.set(problem.as_ref());
+        self.sender.send_if_modified(|old| {
+            if let Some(problem) = &problem
+                && old.values().all(|ca| ca.secret_problem.as_ref() != Some(problem))
+            {
+                warn!("{problem}");
+            }
+            let mut has_changed = is_reload;
+            for (label, ca) in &authority {
+                let before = old.get(label);
+                if before.is_none_or(|before| before.chain.pem() != ca.chain.pem()) {
+                    info!(label, key_id = ca.chain.key_id(), not_after = %ca.chain.not_after(), "loaded a CA");
+                }
+                has_changed |= before.is_none_or(|before| !before.reports_the_same_as(ca));
+            }
+            if has_changed {
+                *old = Arc::new(authority);
+            }
+            has_changed
+        });
+    }
+}
+
+/// What a new leader found stored.
+pub(crate) struct TermStart(pub(super) Record);
