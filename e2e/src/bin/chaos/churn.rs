@@ -3,18 +3,15 @@
 use anyhow::Result;
 use e2e::keyvault::{self, Issued, Operator};
 use e2e::objects::{self, GROUP};
-use e2e::{Controller, tls, within};
-use k8s_openapi::api::core::v1::Secret;
-use kube::Api;
-use kube::api::{Patch, PatchParams};
+use e2e::{tls, within};
 use serde_json::json;
 use tokio::time::sleep;
 
-use crate::PATIENCE;
 use crate::credential::FORBIDDEN;
 use crate::hub::{self, OFFENCES};
 use crate::schedule::Dice;
 use crate::stage::{SHOP, Stage};
+use crate::{PATIENCE, ca};
 
 pub(crate) const ISSUER: &str = "kubeca";
 /// These Certificates and Ingresses are never deleted.
@@ -73,7 +70,7 @@ pub(crate) async fn run(stage: &Stage<'_>, seed: u64) -> Result<()> {
     let mut lane = |name, pause| Lane { stage, name, pause, dice: Dice::new(seeds.below(u64::MAX)) };
     tokio::try_join!(
         lane("Certificates", 500).run(certificates),
-        lane("CA rotations", 60_000).run(rotation),
+        lane("changes of CA", 5_000).run_until(ca::change, || stage.ca.is_between_decks()),
         lane("vault versions", 1_500).run(vault),
         lane("registration", 1_500).run(registration),
         lane("pods with volumes", 1_500).run(volumes),
@@ -91,13 +88,22 @@ struct Lane<'a> {
 }
 
 impl Lane<'_> {
-    async fn run(mut self, act: impl AsyncFn(&Stage<'_>, &mut Dice, u64) -> Result<()>) -> Result<()> {
+    async fn run(self, act: impl AsyncFn(&Stage<'_>, &mut Dice, u64) -> Result<()>) -> Result<()> {
+        self.run_until(act, || true).await
+    }
+
+    /// Goes on after the last fault until it `may_stop`.
+    async fn run_until(
+        mut self,
+        act: impl AsyncFn(&Stage<'_>, &mut Dice, u64) -> Result<()>,
+        may_stop: impl Fn() -> bool,
+    ) -> Result<()> {
         for round in 1.. {
             act(self.stage, &mut self.dice, round).await?;
             self.stage.count(&format!("Churn: {}", self.name));
             let next = tokio::time::Instant::now() + self.dice.millis(self.pause / 4, self.pause);
             while tokio::time::Instant::now() < next {
-                if self.stage.is_calm.get() {
+                if self.stage.is_calm.get() && may_stop() {
                     return Ok(());
                 }
                 sleep(std::time::Duration::from_millis(50)).await;
@@ -125,17 +131,6 @@ async fn certificates(stage: &Stage<'_>, dice: &mut Dice, round: u64) -> Result<
         3 => certificate(stage, &format!("{PASSING}-{}", round % 4), &host).await,
         _ => certificate(stage, name, &host).await,
     }
-}
-
-async fn rotation(stage: &Stage<'_>, _: &mut Dice, round: u64) -> Result<()> {
-    let secrets = Api::<Secret>::namespaced(stage.client.clone(), Controller::NAMESPACE);
-    let annotations = json!({ format!("{GROUP}/rotate-requested"): round.to_string() });
-    let (params, patch) =
-        (PatchParams::default(), Patch::Merge(json!({ "metadata": { "annotations": annotations } })));
-    within(PATIENCE, "a rotation is requested", || async {
-        Ok(secrets.patch("kubetrust-ca", &params, &patch).await.map(drop)?)
-    })
-    .await
 }
 
 async fn vault(stage: &Stage<'_>, dice: &mut Dice, _: u64) -> Result<()> {

@@ -27,6 +27,7 @@ pub(crate) async fn inject(stage: &Stage<'_>, schedule: Vec<Blow>) -> Result<()>
     let mut lasting = Vec::new();
     for (number, blow) in schedule.into_iter().enumerate() {
         sleep(blow.pause).await;
+        let _no_other_restart = stage.restarting.lock().await;
         let (seat, leads) = victim(stage, &blow).await?;
         let whom = match blow.kind {
             Kind::ClockForward | Kind::ClockBack | Kind::ApiServerRestart => "",
@@ -115,6 +116,15 @@ pub(crate) async fn all_outlast(stage: &Stage<'_>, span: SignedDuration) -> Resu
         Ok(())
     })
     .await
+}
+
+/// Kills and restarts each replica of a program, as a change of its flags needs.
+pub(crate) async fn restart(stage: &Stage<'_>, program: &str) -> Result<()> {
+    let _no_other_restart = stage.restarting.lock().await;
+    for seat in stage.fleet.seats().filter(|seat| seat.install.name == program) {
+        kill(stage, seat, seat.leads().await?).await?;
+    }
+    Ok(())
 }
 
 /// A dead leader's Lease runs for 15 seconds, in which no other fault would find its program at work. So most

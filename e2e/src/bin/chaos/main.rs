@@ -2,6 +2,7 @@
 //!
 //! docs/testing.md lists the faults and the checks.
 
+mod ca;
 mod calendar;
 mod churn;
 mod credential;
@@ -14,6 +15,7 @@ mod schedule;
 mod settle;
 mod stage;
 mod traffic;
+mod trust;
 mod witness;
 
 use std::fs;

@@ -67,6 +67,12 @@ impl<'a> Volumes<'a> {
                     .ledger
                     .borrow_mut()
                     .record(&name, Entry { uid: String::new(), ends, is_shifted: true })?;
+                stage.trust_now().credential(
+                    &format!("{name} at {}", volume.target_path),
+                    &identity,
+                    ends,
+                    false,
+                )?;
                 stage.count("Checked: versions of volumes");
                 *judged = files;
             }

@@ -78,7 +78,9 @@ async fn all_done(stage: &Stage<'_>) -> Result<()> {
         is_done(stage).await?;
         let issuer = objects::cluster_issuers(&stage.client).get(ISSUER).await?;
         let rotation = &issuer.data["status"]["rotation"];
-        ensure!(rotation["phase"] == "Retiring", "the CA's rotation is at {rotation}");
+        ensure!(rotation.is_null() || rotation["phase"] == "Retiring", "the CA's rotation is at {rotation}");
+        let problem = objects::condition(&issuer, "CASecretHealthy");
+        ensure!(problem.is_null(), "the CA Secret is {problem}");
         Ok(())
     })
     .await

@@ -1,6 +1,6 @@
 //! The cluster, the programs on it, and what the run knows about both. The cluster is its own hub.
 
-use std::cell::{Cell, RefCell};
+use std::cell::{Cell, RefCell, RefMut};
 use std::collections::BTreeMap;
 use std::time::Duration;
 
@@ -13,9 +13,11 @@ use e2e::{ControlPlane, Controller, Options, binaries, manifests, within};
 use kube::Client;
 use kube::api::DynamicObject;
 use serde_json::{Value, json};
+use tokio::sync::Mutex;
 use tokio::time::{Instant, sleep_until};
 
 use crate::PATIENCE;
+use crate::ca::{self, CaMaterial};
 use crate::calendar::Calendar;
 use crate::credential::FORBIDDEN;
 use crate::fleet::{Fleet, Install};
@@ -23,6 +25,7 @@ use crate::hub::{self, CLUSTER};
 use crate::ledger::Ledger;
 use crate::pods::Volumes;
 use crate::traffic::Traffic;
+use crate::trust::Trust;
 
 /// The namespace of the workloads.
 pub(crate) const SHOP: &str = "shop";
@@ -62,6 +65,10 @@ pub(crate) struct Stage<'a> {
     pub(crate) client: Client,
     pub(crate) fleet: Fleet,
     pub(crate) calendar: Calendar,
+    pub(crate) ca: CaMaterial,
+    pub(crate) trust: RefCell<Trust>,
+    /// Locked while a process may be missing from its seat.
+    pub(crate) restarting: Mutex<()>,
     pub(crate) volumes: Option<Volumes<'a>>,
     pub(crate) traffic: Option<Traffic>,
     pub(crate) ledger: RefCell<Ledger>,
@@ -94,11 +101,19 @@ impl<'a> Stage<'a> {
             Install { name, namespace, token, replicas: 2, command: Box::new(command) }
         };
 
-        let (name, token) = ("cert-controller", Controller::install(plane).await?);
+        let (name, token) = (ca::PROGRAM, Controller::install(plane).await?);
         let args = vec!["--ca-overlap=3s".to_owned(), "--enable-pod-signer".to_owned()];
-        fleet
-            .add(plane, deployment(name, Controller::NAMESPACE, token, "shifted-cert-controller", args))
-            .await?;
+        let install = deployment(name, Controller::NAMESPACE, token, "shifted-cert-controller", args);
+        let (ca, embedded) = (CaMaterial::new(plane)?, install.command);
+        let (is_mounted, mount) = (ca.is_mounted.clone(), ca.mount.path().to_owned());
+        let command = Box::new(move || {
+            let mut command = embedded()?;
+            if is_mounted.get() {
+                command.arg("--ca-dir").arg(&mount);
+            }
+            Ok(command)
+        });
+        fleet.add(plane, Install { command, ..install }).await?;
 
         let (name, token) = ("registration-approver", plane.administrator_token(hub::AGENT_NAMESPACE).await?);
         let listed = format!("system:serviceaccount:{}:registration-bootstrap", Hub::NAMESPACE);
@@ -148,6 +163,9 @@ impl<'a> Stage<'a> {
             client,
             fleet,
             calendar,
+            ca,
+            trust: RefCell::default(),
+            restarting: Mutex::default(),
             volumes,
             traffic,
             ledger: RefCell::default(),
@@ -173,6 +191,13 @@ impl<'a> Stage<'a> {
             }
         })
         .await
+    }
+
+    /// The judge of the CA's changes, once it has been told the time.
+    pub(crate) fn trust_now(&self) -> RefMut<'_, Trust> {
+        let mut trust = self.trust.borrow_mut();
+        trust.note_time(self.calendar.now());
+        trust
     }
 
     pub(crate) fn count(&self, what: &str) {

@@ -8,7 +8,7 @@ use e2e::tls::Identity;
 use futures::StreamExt;
 use jiff::Timestamp;
 use k8s_openapi::api::certificates::v1::CertificateSigningRequest;
-use k8s_openapi::api::core::v1::Secret;
+use k8s_openapi::api::core::v1::{ConfigMap, Secret};
 use k8s_openapi::serde::de::DeserializeOwned;
 use kube::runtime::watcher::{Config, Event, watcher};
 use kube::{Api, Resource, ResourceExt};
@@ -30,9 +30,11 @@ pub(crate) async fn watch(stage: &Stage<'_>) -> Result<()> {
     tokio::try_join!(
         follow(stage, secret),
         follow(stage, request),
+        follow(stage, bundle),
         every(PROBE_GAP, || stage.traffic.as_ref().map_or(Ok(()), |traffic| traffic.probe(stage))),
         every(INSPECTION_GAP, || {
             stage.fleet.none_exited()?;
+            drop(stage.trust_now());
             stage.volumes.as_ref().map_or(Ok(()), |volumes| volumes.inspect(stage))?;
             stage.ledger.borrow().none_expired(Timestamp::now(), stage.calendar.now())
         }),
@@ -57,7 +59,8 @@ where
         match events.next().await.context("the watch has ended")? {
             Ok(Event::Apply(object) | Event::InitApply(object)) => judge(stage, &object, false)?,
             Ok(Event::Delete(object)) => judge(stage, &object, true)?,
-            Ok(Event::Init | Event::InitDone) => {}
+            Ok(Event::Init) => stage.trust.borrow_mut().note_relist(),
+            Ok(Event::InitDone) => {}
             Err(_) => sleep(RECONNECT_GAP).await,
         }
     }
@@ -91,11 +94,30 @@ fn secret(stage: &Stage<'_>, secret: &Secret, is_deleted: bool) -> Result<()> {
     } else {
         "Checked: versions of the hub Secret"
     });
+    if !has_no_roots {
+        // One that is deleted and made again is another bundle.
+        let bundle = format!("{title} ({})", secret.uid().unwrap_or_default());
+        stage.trust_now().credential(&bundle, &identity, ends, name == STANDING[3])?;
+    }
     if name.starts_with(PASSING) {
         return Ok(());
     }
     let (uid, is_shifted) = (secret.uid().unwrap_or_default(), STANDING.contains(&name.as_str()));
     stage.ledger.borrow_mut().record(&title, Entry { uid, ends, is_shifted })
+}
+
+fn bundle(stage: &Stage<'_>, map: &ConfigMap, _: bool) -> Result<()> {
+    let files = map
+        .data
+        .iter()
+        .flatten()
+        .filter(|_| ["roots", "kubetrust-trust-bundles"].contains(&&*map.name_any()));
+    for (file, roots) in files {
+        let name = format!("{file} of ConfigMap {}/{}", map.namespace().unwrap_or_default(), map.name_any());
+        stage.trust_now().bundle(&name, roots.as_bytes())?;
+        stage.count("Checked: versions of bundles");
+    }
+    Ok(())
 }
 
 fn request(stage: &Stage<'_>, request: &CertificateSigningRequest, _: bool) -> Result<()> {

@@ -1,0 +1,193 @@
+//! What administrators and accidents do to the CA meanwhile. None of it is a request for a hard cut.
+
+use std::cell::{Cell, RefCell};
+use std::rc::Rc;
+
+use anyhow::Result;
+use e2e::authority::{Credential, Mount};
+use e2e::objects::{self, GROUP};
+use e2e::{ControlPlane, Controller, within};
+use jiff::SignedDuration;
+use k8s_openapi::api::core::v1::Secret;
+use kube::Api;
+use kube::api::{ApiResource, DynamicObject, ObjectMeta, Patch, PatchParams, PostParams};
+use openssl::asn1::Asn1Time;
+use serde_json::{Value, json};
+use tokio::time::sleep;
+
+use crate::churn::ISSUER;
+use crate::schedule::Dice;
+use crate::stage::Stage;
+use crate::{PATIENCE, faults};
+
+pub(crate) const PROGRAM: &str = "cert-controller";
+const SECRET: &str = "kubetrust-ca";
+
+#[derive(Clone, Copy, Debug)]
+enum Change {
+    Rotation,
+    CancelledRotation,
+    OlderBackup,
+    LostState,
+    DamagedState,
+    MoveToMountedCa,
+    NewRoot,
+    NewRootAtRestart,
+    NewIntermediate,
+    CrossSigned,
+    RenewalNotYetValid,
+    MoveToEmbeddedCa,
+}
+
+/// Each half is dealt in a random order, and ends with the move to the other kind of CA.
+const WHILE_EMBEDDED: [Change; 4] =
+    [Change::Rotation, Change::CancelledRotation, Change::OlderBackup, Change::LostState];
+const WHILE_MOUNTED: [Change; 6] = [
+    Change::NewRoot,
+    Change::NewRootAtRestart,
+    Change::NewIntermediate,
+    Change::CrossSigned,
+    Change::RenewalNotYetValid,
+    Change::DamagedState,
+];
+
+pub(crate) struct CaMaterial {
+    pub(crate) mount: Mount,
+    /// Whether a replica that starts now is given the mounted CA.
+    pub(crate) is_mounted: Rc<Cell<bool>>,
+    /// The signer and the root in the mount.
+    mounted: RefCell<(Credential, Credential)>,
+    backups: RefCell<Vec<Secret>>,
+    deck: RefCell<Vec<Change>>,
+}
+
+impl CaMaterial {
+    pub(crate) fn new(plane: &ControlPlane) -> Result<Self> {
+        Ok(Self {
+            mount: Mount::new(plane)?,
+            is_mounted: Rc::default(),
+            mounted: RefCell::new(new_hierarchy(0)?),
+            backups: RefCell::default(),
+            deck: RefCell::default(),
+        })
+    }
+
+    fn deal(&self, dice: &mut Dice) -> Change {
+        let mut deck = self.deck.borrow_mut();
+        if deck.is_empty() {
+            let halves =
+                [(&WHILE_EMBEDDED[..], Change::MoveToMountedCa), (&WHILE_MOUNTED, Change::MoveToEmbeddedCa)];
+            for (changes, last) in halves {
+                let mut left = changes.to_vec();
+                deck.extend(changes.iter().map(|_| left.swap_remove(dice.below(left.len() as u64) as usize)));
+                deck.push(last);
+            }
+        }
+        deck.remove(0)
+    }
+
+    /// Whether the last deck has been dealt to its end, so that the run has had every kind of change.
+    pub(crate) fn is_between_decks(&self) -> bool {
+        self.deck.borrow().is_empty()
+    }
+
+    fn put(&self, (signer, root): (Credential, Credential)) -> Result<()> {
+        self.mount.set(&[&signer], &root)?;
+        self.mounted.replace((signer, root));
+        Ok(())
+    }
+}
+
+fn new_hierarchy(round: u64) -> Result<(Credential, Credential)> {
+    let root = Credential::root(&format!("root {round}"))?;
+    Ok((root.intermediate(&format!("signer {round}"))?, root))
+}
+
+/// Makes the next change.
+pub(crate) async fn change(stage: &Stage<'_>, dice: &mut Dice, round: u64) -> Result<()> {
+    let (ca, secrets) = (&stage.ca, Api::<Secret>::namespaced(stage.client.clone(), Controller::NAMESPACE));
+    let backup = within(PATIENCE, "a backup is taken", || async { Ok(secrets.get(SECRET).await?) }).await?;
+    ca.backups.borrow_mut().push(backup);
+    let (change, (signer, root)) = (ca.deal(dice), ca.mounted.borrow().clone());
+    stage.history.borrow_mut().push(format!("{:.3} the CA: {change:?}", jiff::Timestamp::now()));
+    stage.count(&format!("Changes of CA: {change:?}"));
+    let rotation =
+        json!({ "metadata": { "annotations": { format!("{GROUP}/rotate-requested"): round.to_string() } } });
+    match change {
+        Change::Rotation => patch_secret(stage, rotation).await,
+        Change::CancelledRotation => {
+            annotate_issuer(stage, "hold-rotation", json!("true")).await?;
+            patch_secret(stage, rotation).await?;
+            sleep(dice.millis(1_000, 3_000)).await;
+            let issuers = objects::cluster_issuers(&stage.client);
+            let issuer =
+                within(PATIENCE, "the issuer is read", || async { Ok(issuers.get(ISSUER).await?) }).await?;
+            let next = issuer.data["status"]["rotation"]["nextIssuerKeyID"].clone();
+            annotate_issuer(stage, "cancel-rotation", next).await?;
+            annotate_issuer(stage, "hold-rotation", Value::Null).await
+        }
+        Change::OlderBackup => {
+            let backup = ca.backups.borrow()[dice.below(ca.backups.borrow().len() as u64) as usize].clone();
+            restore(stage, &secrets, backup).await
+        }
+        Change::LostState => patch_secret(stage, json!({ "data": { "rotation.json": null } })).await,
+        Change::DamagedState => patch_secret(stage, json!({ "stringData": { "rotation.json": "{" } })).await,
+        Change::NewRoot => ca.put(new_hierarchy(round)?),
+        Change::NewIntermediate => ca.put((root.intermediate(&format!("signer {round}"))?, root)),
+        Change::CrossSigned => {
+            let (_, other_root) = new_hierarchy(round)?;
+            ca.put((signer.renewed_with(&other_root, |_| Ok(()))?, other_root))
+        }
+        Change::RenewalNotYetValid => {
+            let start =
+                Asn1Time::from_unix((stage.calendar.now() + SignedDuration::from_hours(48)).as_second())?;
+            ca.mount
+                .set(&[&signer, &signer.renewed_with(&root, |draft| draft.set_not_before(&start))?], &root)
+        }
+        Change::MoveToMountedCa | Change::NewRootAtRestart => {
+            ca.put(new_hierarchy(round)?)?;
+            ca.is_mounted.set(true);
+            faults::restart(stage, PROGRAM).await
+        }
+        Change::MoveToEmbeddedCa => {
+            ca.is_mounted.set(false);
+            faults::restart(stage, PROGRAM).await
+        }
+    }
+}
+
+/// As docs/ca.md says.
+async fn restore(stage: &Stage<'_>, secrets: &Api<Secret>, backup: Secret) -> Result<()> {
+    let metadata = ObjectMeta {
+        name: backup.metadata.name,
+        annotations: backup.metadata.annotations,
+        ..ObjectMeta::default()
+    };
+    let backup = Secret { metadata, ..backup };
+    within(PATIENCE, "a backup is restored", || async {
+        stage.delete(&any_secrets(stage), SECRET).await?;
+        Ok(secrets.create(&PostParams::default(), &backup).await.map(drop)?)
+    })
+    .await
+}
+
+fn any_secrets(stage: &Stage<'_>) -> Api<DynamicObject> {
+    Api::namespaced_with(stage.client.clone(), Controller::NAMESPACE, &ApiResource::erase::<Secret>(&()))
+}
+
+async fn patch_secret(stage: &Stage<'_>, patch: Value) -> Result<()> {
+    merge(&any_secrets(stage), SECRET, patch).await
+}
+
+async fn annotate_issuer(stage: &Stage<'_>, name: &str, value: Value) -> Result<()> {
+    let patch = json!({ "metadata": { "annotations": { format!("kubetrust.io/{name}"): value } } });
+    merge(&objects::cluster_issuers(&stage.client), ISSUER, patch).await
+}
+
+async fn merge(api: &Api<DynamicObject>, name: &str, patch: Value) -> Result<()> {
+    let (params, patch) = (PatchParams::default(), Patch::Merge(patch));
+    within(PATIENCE, &format!("{name} is changed"), || async {
+        Ok(api.patch(name, &params, &patch).await.map(drop)?)
+    })
+    .await
+}
