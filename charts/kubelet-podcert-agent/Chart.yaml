@@ -3,8 +3,8 @@ name: kubelet-podcert-agent
 description: A CSI driver that gives each pod a key and certificate of its own
 type: application
 # Both are the crate's version, and the image's tag.
-version: 0.2.0
-appVersion: 0.2.0
+version: 0.3.0
+appVersion: 0.3.0
 kubeVersion: ">=1.32.0-0"
 annotations:
   # Names the objects. The chart's own name changes under a parent chart's alias.
