@@ -16,6 +16,15 @@
     summary: Certificate {{ $labels.namespace }}/{{ $labels.name }} is not Ready.
     description: Run `kubectl -n {{ $labels.namespace }} describe ktcert {{ $labels.name }}` for the cause.
     runbook_url: docs/operations.md#kubetrustcertificatenotready
+- alert: KubetrustCertificateNamesOmitted
+  expr: max by (namespace, name) (kubetrust_certificate_names_omitted) == 1
+  for: 15m
+  labels:
+    severity: warning
+  annotations:
+    summary: Some names of Certificate {{ $labels.namespace }}/{{ $labels.name }} are not issued or renewed.
+    description: Run `kubectl -n {{ $labels.namespace }} describe ktcert {{ $labels.name }}` for the names and the cause.
+    runbook_url: docs/operations.md#kubetrustcertificatenamesomitted
 # Lifetimes run from minutes to a year, so no fixed time left would suit. This fires once a quarter of the
 # time between renewal and expiry has passed or, with no renewal ahead, in the last hour.
 - alert: KubetrustCertificateExpiring

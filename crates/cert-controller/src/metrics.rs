@@ -4,7 +4,7 @@ use std::fmt;
 use std::sync::{Arc, Mutex, Weak};
 use std::time::Duration;
 
-use api::kubeca::{READY, RotationPhase};
+use api::kubeca::{NAMES_OMITTED, READY, RotationPhase};
 use common::metrics::gauge;
 use common::{Key, conditions, lock};
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::Time;
@@ -115,6 +115,10 @@ impl Collector for Gauges {
         let ready =
             named().map(|(labels, status)| (labels, conditions::is_true(&status.conditions, READY).into()));
         gauge(&mut encoder, "kubeca_certificate_ready", "1 if the Certificate is Ready", ready)?;
+        let omitted = named()
+            .map(|(labels, status)| (labels, conditions::is_true(&status.conditions, NAMES_OMITTED).into()));
+        let help = "1 if some of the Certificate's names are not issued or renewed";
+        gauge(&mut encoder, "kubetrust_certificate_names_omitted", help, omitted)?;
 
         let ends = issuers.iter().filter_map(|(key, it)| {
             Some(([("issuer", key.name())], second(it.status.ca_not_after.as_ref())?))

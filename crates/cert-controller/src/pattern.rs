@@ -15,18 +15,31 @@ const MAX_COMPILED_BYTES: usize = 1 << 20;
 #[derive(Debug)]
 pub(crate) struct Pattern(PikeVM);
 
+/// Why an expression was not compiled.
+#[derive(Debug, thiserror::Error)]
+pub(crate) enum Error {
+    #[error("{0}")]
+    Malformed(String),
+    /// Go, and so the API server, may accept it.
+    #[error("it is larger than 16 KiB, or than 1 MiB when compiled")]
+    TooLarge,
+}
+
 impl Pattern {
     /// Compiles `expression`, or says what is wrong with it.
-    pub(crate) fn new(expression: &str) -> Result<Self, String> {
+    pub(crate) fn new(expression: &str) -> Result<Self, Error> {
         if expression.len() > MAX_EXPRESSION_BYTES {
-            return Err("it is longer than 16 KiB".to_owned());
+            return Err(Error::TooLarge);
         }
         let limits = thompson::Config::new().nfa_size_limit(Some(MAX_COMPILED_BYTES));
         let config = limits.which_captures(WhichCaptures::Implicit);
         PikeVM::builder().thompson(config).build(&translate(expression)).map(Self).map_err(|error| {
+            if error.size_limit().is_some() {
+                return Error::TooLarge;
+            }
             // A syntax error draws the rewritten expression, and ends with the cause.
             let text = std::error::Error::source(&error).unwrap_or(&error).to_string();
-            text.lines().last().unwrap_or_default().trim_start_matches("error: ").to_owned()
+            Error::Malformed(text.lines().last().unwrap_or_default().trim_start_matches("error: ").to_owned())
         })
     }
 
@@ -181,10 +194,10 @@ mod tests {
             ("(?!a)", "look-around"),
             (r"(a)\1", "backreferences"),
             ("a\\", "incomplete escape"),
-            ("(a{1000}){1000}", "exceeded limit"),
+            ("(a{1000}){1000}", "1 MiB"),
             (&"a".repeat(20_000), "16 KiB"),
         ] {
-            let why = Pattern::new(expression).unwrap_err();
+            let why = Pattern::new(expression).unwrap_err().to_string();
             assert!(why.contains(cause) && !why.contains('\n'), "{expression}: {why}");
         }
     }
@@ -202,7 +215,10 @@ mod tests {
         let base = alphabet.len();
         for number in 0..base.pow(4) {
             let expression: String = (0..4).map(|place| alphabet[number / base.pow(place) % base]).collect();
-            assert_ne!(Pattern::new(&expression).err(), Some(String::new()), "{expression}");
+            assert!(
+                Pattern::new(&expression).err().is_none_or(|why| !why.to_string().is_empty()),
+                "{expression}"
+            );
         }
     }
 }

@@ -80,6 +80,26 @@ fn only_the_issuer_annotation_asks_and_flaws_are_bounded() {
     assert_eq!(with(json!({ keys::ISSUER: "" })).flaws().len(), 8);
 }
 
+#[test]
+fn a_change_of_class_changes_nothing() {
+    for (kind, field, named) in [
+        (Kind::Ingress, "ingressClassName", json!({ "tls": [{ "secretName": "web", "hosts": ["a"] }] })),
+        (
+            Kind::Gateway,
+            "gatewayClassName",
+            json!({ "listeners": [{ "hostname": "a", "tls": { "certificateRefs": [{ "name": "web" }] } }] }),
+        ),
+    ] {
+        let [before, after] = ["one", "other"].map(|class| {
+            let mut spec = named.clone();
+            spec[field] = json!(class);
+            owner(kind, "front", 1, json!({ keys::ISSUER: "ca", "kubernetes.io/ingress.class": class }), spec)
+        });
+        assert_eq!(before, after);
+        assert_eq!(outcome(None, &[&after], false), "ca a front*");
+    }
+}
+
 /// The plan as `issuer hosts owners`, with a star on the controller.
 fn outcome(held: Option<Value>, naming: &[&Arc<Owner>], is_withdrawn: bool) -> String {
     let held = held.map(|it| Held::summarise(Object::deserialize(it).unwrap()).into());

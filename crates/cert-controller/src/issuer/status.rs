@@ -95,7 +95,11 @@ fn ready(offer: &Offer<'_>, now: Timestamp) -> Report {
         {
             message += &format!("; profile {} is refused, as {why}", profile.name);
         }
-        return Report { status, reason: LOADED, message, next: Next::At(warning_time) };
+        let (reason, message) = match offer.policy.problem() {
+            Some(problem) => ("ExpressionTooLarge", format!("{message}; {problem}")),
+            None => (LOADED, message),
+        };
+        return Report { status, reason, message, next: Next::At(warning_time) };
     }
     let longest = duration::format(longest);
     let message =
@@ -126,6 +130,12 @@ mod tests {
             (json!({}), end - second, "CAExpiring", Next::At(end)),
             (json!({}), end - hours(8760), "CAExpiring", Next::At(end)),
             (json!({}), end - hours(8760) - second, "Loaded", Next::At(end - hours(8760))),
+            (
+                json!({ "policy": { "allowedURIs": [r"\pL{1000}"] } }),
+                end - hours(9000),
+                "ExpressionTooLarge",
+                Next::At(end - hours(8760)),
+            ),
             (json!({ "profiles": ["peer-24h"] }), end - hours(25), "Loaded", Next::At(end - hours(24))),
             (
                 json!({ "policy": { "maxDuration": "1h" } }),
@@ -137,7 +147,7 @@ mod tests {
             let issuer = issuer(spec.clone());
             let got = report(&issuer, None, &issuer.offer(&AUTHORITY, now), now);
             assert_eq!((got.reason, got.next), (reason, next), "{spec}");
-            let is_ready = ["Loaded", "CAExpiring"].contains(&reason);
+            let is_ready = ["Loaded", "CAExpiring", "ExpressionTooLarge"].contains(&reason);
             assert_eq!(common::conditions::is_true(&got.status.conditions, READY), is_ready, "{spec}");
             assert_eq!(got.status.root_certificate.is_some(), is_ready, "{spec}");
         }

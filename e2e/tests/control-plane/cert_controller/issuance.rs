@@ -235,6 +235,11 @@ async fn a_deleted_service_is_reported_and_the_other_names_are_renewed() -> Resu
     let certificate = scene.certificates.get("web").await?;
     let reason = |condition| e2e::objects::condition(&certificate, condition)["reason"].clone();
     assert_eq!([reason("NamesOmitted"), reason("LifetimeShortened")], ["ServiceNotFound", "ProfileExpiry"]);
+    let (controller, labels) = (&shared().await?.controller, [("namespace", &*scene.name), ("name", "web")]);
+    becomes("the gauge", json!(1.0), || async {
+        Ok(json!(controller.metric("kubetrust_certificate_names_omitted", &labels).await?))
+    })
+    .await?;
     told(&scene, "web", "LifetimeShortened", "the requested 48h").await
 }
 

@@ -21,9 +21,14 @@ async fn the_status_describes_the_ca_until_the_issuer_is_wrong() -> Result<()> {
     );
     assert_eq!(json!([profiles[1]["name"], profiles[2]]), json!(["peer", null]));
 
+    // The API server admits this expression, which compiles to more than the controller's limit.
+    scene.edit_issuer(json!({ "policy": { "allowedURIs": [r"\pL{1000}"] } })).await?;
+    let issuer = objects::ready_reason(&scene.issuers, &scene.name, "ExpressionTooLarge").await?;
+    assert_eq!(objects::condition(&issuer, "Ready")["status"], "True");
+
+    let selector = json!({ "matchExpressions": [{ "key": "a b", "operator": "Exists" }] });
     for (spec, reason, cause) in [
-        // The API server admits this expression, which compiles to more than the controller's limit.
-        (json!({ "policy": { "allowedURIs": [r"\pL{1000}"] } }), "InvalidPolicy", "allowedURIs[0]"),
+        (json!({ "policy": { "namespaceSelector": selector } }), "InvalidPolicy", "not a label key"),
         (json!({ "profiles": ["peer", "gold"] }), "ProfileNotFound", "gold"),
     ] {
         scene.edit_issuer(spec).await?;
@@ -31,7 +36,17 @@ async fn the_status_describes_the_ca_until_the_issuer_is_wrong() -> Result<()> {
         assert!(objects::condition(&issuer, "Ready")["message"].to_string().contains(cause));
         assert_eq!(issuer.data["status"].as_object().unwrap().keys().collect::<Vec<_>>(), ["conditions"]);
     }
-    scene.events(&scene.name, &["Normal Ready", "Warning InvalidPolicy", "Warning ProfileNotFound"]).await?;
+    scene
+        .events(
+            &scene.name,
+            &[
+                "Normal Ready",
+                "Warning ExpressionTooLarge",
+                "Warning InvalidPolicy",
+                "Warning ProfileNotFound",
+            ],
+        )
+        .await?;
 
     let unknown = Scene::with_issuer(json!({ "issuerLabel": "unknown" })).await?;
     objects::ready_reason(&unknown.issuers, &unknown.name, "IssuerNotFound").await.map(drop)

@@ -16,6 +16,12 @@ KubetrustCertificateNotReady:
   quiet:
     - {at: 14m, given: {'kubeca_certificate_ready{namespace="shop", name="web"}': '0x20'}}
     - {at: 20m, given: {'kubeca_certificate_ready{namespace="shop", name="web"}': '1x20'}}
+KubetrustCertificateNamesOmitted:
+  fires:
+    - {at: 15m, given: {'kubetrust_certificate_names_omitted{namespace="shop", name="web"}': '1x20'}}
+  quiet:
+    - {at: 14m, given: {'kubetrust_certificate_names_omitted{namespace="shop", name="web"}': '1x20'}}
+    - {at: 20m, given: {'kubetrust_certificate_names_omitted{namespace="shop", name="web"}': '0x20'}}
 KubetrustCertificateExpiring:
   fires:
     - at: 32m

@@ -161,7 +161,8 @@ async fn what_can_heal_leaves_the_request_pending_until_it_has() -> Result<()> {
         };
 
         says("no ClusterIssuer has the issuerLabel").await?;
-        scene.set_issuer(json!({ "policy": { "allowedURIs": [r"\pL{1000}"] } })).await?;
+        let selector = json!({ "matchExpressions": [{ "key": "a b", "operator": "Exists" }] });
+        scene.set_issuer(json!({ "policy": { "namespaceSelector": selector } })).await?;
         says("is not ready").await?;
         scene.set_issuer(json!({})).await?;
         says("there is no Service late").await?;

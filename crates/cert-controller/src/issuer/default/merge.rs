@@ -108,6 +108,14 @@ mod tests {
     }
 
     #[test]
+    fn an_empty_record_restores_every_field_of_the_manifest() {
+        let manifest = manifest(&json!({}));
+        let mut stored = merged(manifest.clone(), &policy(json!({ "maxDuration": "2h" })));
+        stored["metadata"]["annotations"][APPLIED_FIELDS] = json!("{}");
+        assert_eq!(plan(&manifest, Some(&stored)).unwrap()["spec"], manifest["spec"]);
+    }
+
+    #[test]
     fn without_a_record_the_field_managers_tell_an_edit_from_an_earlier_manifest() {
         let entry = |manager: &str, operation: &str, field: &str| json!({ "manager": manager, "operation": operation, "fieldsV1": { "f:spec": { "f:policy": { field: {} } } } });
         let ours = entry(crate::PROGRAM, "Apply", "f:maxDuration");

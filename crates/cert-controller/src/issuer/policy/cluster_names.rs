@@ -40,10 +40,15 @@ pub(super) fn is_foreign_host(name: &str, who: &Requester<'_>) -> bool {
     }
 }
 
-/// Whether clients reach the API server by this name. Its Service is in `default`, but is not that tenant's.
+/// Whether this name, or one under this wildcard, is the API server's. Its Service is in `default`, but is not
+/// that tenant's.
 pub(super) fn is_api_server(name: &str, cluster_domain: &str) -> bool {
     let host = without_domain(name, cluster_domain).unwrap_or(name);
-    ["kubernetes", "kubernetes.default", "kubernetes.default.svc"].contains(&host)
+    let labels: Vec<&str> = host.split('.').collect();
+    matches!(
+        labels[..],
+        ["kubernetes"] | ["kubernetes" | "*", "default"] | ["kubernetes" | "*", "default", "svc"]
+    )
 }
 
 /// Whether an address is the cluster IP of the API server, or of a Service outside the requester's namespace.

@@ -107,6 +107,20 @@ impl Policy {
         names.as_slice().iter().try_for_each(|name| judge.check(name))
     }
 
+    /// Names the expressions that are too large to use, if there are any.
+    pub(crate) fn problem(&self) -> Option<String> {
+        let lists = [&self.dns_names, &self.common_names, &self.uris, &self.email_addresses, &self.subjects];
+        let paths: Vec<&str> =
+            lists.into_iter().flatten().flat_map(|rules| &rules.oversized).map(String::as_str).collect();
+        (!paths.is_empty()).then(|| {
+            format!(
+                "these expressions are too large, and allow no name until you lower their repeat counts or replace \
+                 them with + or *: {}",
+                paths.join(", ")
+            )
+        })
+    }
+
     /// Whether `allowedIPRanges` is absent or holds this address.
     pub(crate) fn has_in_range(&self, ip: &std::net::IpAddr) -> bool {
         self.ip_ranges.as_ref().is_none_or(|all| all.iter().any(|range| range.contains(ip)))
@@ -152,8 +166,9 @@ impl Judge<'_> {
     }
 
     pub(crate) fn check_common_name(&self, name: &str) -> Result<(), Violation> {
-        if self.common_names.is_some() {
-            return apply(self.common_names.as_ref(), "common name", name);
+        if let Some(rules) = &self.common_names {
+            // Some clients take the common name for the host when a certificate has no DNS name.
+            return self.apply_to_host(rules, "common name", name);
         }
         if self.is_own_user(name) || self.is_allowed_host(name) {
             return Ok(());
@@ -214,19 +229,28 @@ impl Judge<'_> {
     }
 
     fn check_dns_name(&self, name: &str) -> Result<(), Violation> {
-        apply(self.dns_names.as_ref(), "DNS name", name)?;
-        let is_api_server = cluster_names::is_api_server(name, self.who.cluster_domain);
-        let is_foreign = match &self.dns_names {
-            // A rule that gives each namespace its own names does not mean to give the API server's to `default`.
-            Some(rules) => is_api_server && !rules.allow_in_any_namespace(name),
-            None => is_api_server || cluster_names::is_foreign_host(name, self.who),
-        };
-        if is_foreign {
+        if let Some(rules) = &self.dns_names {
+            return self.apply_to_host(rules, "DNS name", name);
+        }
+        if cluster_names::is_api_server(name, self.who.cluster_domain)
+            || cluster_names::is_foreign_host(name, self.who)
+        {
             return Err(Violation::ForeignName {
                 kind: "DNS name",
                 name: name.to_owned(),
                 field: "allowedDNSNames",
             });
+        }
+        Ok(())
+    }
+
+    /// A rule that gives each namespace its own names does not mean to give the API server's to `default`.
+    fn apply_to_host(&self, rules: &Bound<'_>, kind: &'static str, name: &str) -> Result<(), Violation> {
+        apply(Some(rules), kind, name)?;
+        if cluster_names::is_api_server(&name.to_ascii_lowercase(), self.who.cluster_domain)
+            && !rules.allow_in_any_namespace(name)
+        {
+            return Err(Violation::ForeignName { kind, name: name.to_owned(), field: rules.field() });
         }
         Ok(())
     }

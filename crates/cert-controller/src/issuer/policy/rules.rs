@@ -3,7 +3,7 @@
 use std::cell::OnceCell;
 
 use super::Requester;
-use crate::pattern::{Pattern, quote};
+use crate::pattern::{Error, Pattern, quote};
 
 const MAX_RULES: usize = 256;
 /// Stands in for `${SERVICE_ACCOUNT}`, which a Certificate does not have. An empty text there would
@@ -14,6 +14,9 @@ const NOTHING: &str = r"[^\x00-\x{10FFFF}]";
 pub(super) struct Rules {
     field: &'static str,
     expressions: Vec<String>,
+    /// The path of each expression that is too large to compile. The API server cannot refuse those, so they allow
+    /// nothing and the others still apply.
+    pub(super) oversized: Vec<String>,
 }
 
 /// The rules for one requester. Each is compiled when a name first gets that far.
@@ -29,11 +32,16 @@ impl Rules {
         if expressions.len() > MAX_RULES {
             return Err(format!("spec.policy.{field}: there may be at most {MAX_RULES} expressions"));
         }
+        let (mut usable, mut oversized) = (Vec::new(), Vec::new());
         for (at, expression) in expressions.iter().enumerate() {
-            compile(expression, ["namespace", "name", "cluster.local"], None)
-                .map_err(|why| format!("spec.policy.{field}[{at}] is not a valid RE2 expression: {why}"))?;
+            let path = format!("spec.policy.{field}[{at}]");
+            match compile(expression, ["namespace", "name", "cluster.local"], None) {
+                Ok(_) => usable.push(expression.clone()),
+                Err(Error::TooLarge) => oversized.push(path),
+                Err(why) => return Err(format!("{path} is not a valid RE2 expression: {why}")),
+            }
         }
-        Ok(Self { field, expressions: expressions.to_vec() })
+        Ok(Self { field, expressions: usable, oversized })
     }
 
     pub(super) fn bind<'a>(&'a self, who: &Requester<'a>) -> Bound<'a> {
@@ -72,7 +80,7 @@ fn compile(
     expression: &str,
     [namespace, name, cluster_domain]: [&str; 3],
     account: Option<&str>,
-) -> Result<Pattern, String> {
+) -> Result<Pattern, Error> {
     let (mut rest, mut text) = (expression, String::new());
     while let Some((before, (placeholder, after))) =
         rest.split_once("${").and_then(|(before, tail)| Some((before, tail.split_once('}')?)))
@@ -84,9 +92,9 @@ fn compile(
             "CLUSTER_DOMAIN" => quote(cluster_domain),
             "SERVICE_ACCOUNT" => account.map_or_else(|| NOTHING.to_owned(), quote),
             _ => {
-                return Err(format!(
+                return Err(Error::Malformed(format!(
                     "${{{placeholder}}} is not ${{NAMESPACE}}, ${{NAME}}, ${{CLUSTER_DOMAIN}} or ${{SERVICE_ACCOUNT}}"
-                ));
+                )));
             }
         };
         rest = after;

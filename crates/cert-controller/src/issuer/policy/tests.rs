@@ -112,12 +112,30 @@ fn the_api_servers_names_are_not_those_of_the_namespace_default() {
     for (spec, name, allowed) in [
         (json!(null), "web.default.svc", true),
         (json!(null), "kubernetes.default.svc", false),
+        (json!(null), "*.default", false),
+        (json!(null), "*.default.svc", false),
+        (json!(null), "*.default.svc.cluster.local", false),
+        (json!(null), "*.web.default.svc", true),
         (json!(null), "10.96.0.1", false),
+        (rules(r"\.${NAMESPACE}\.svc$"), "*.default.svc", false),
+        (rules(r"^\*\.default\.svc$"), "*.default.svc", true),
         (rules(r"\.${NAMESPACE}\.svc$"), "kubernetes.default.svc", false),
         (rules(r"^kubernetes\.default\.svc$"), "kubernetes.default.svc", true),
     ] {
         assert_eq!(check_in("default", &spec, None, &[name]).is_none(), allowed, "{spec} {name}");
+        let spec = json!({ "allowedCommonNames": spec["allowedDNSNames"], "allowIPAddresses": true });
+        assert_eq!(check_in("default", &spec, Some(name), &[]).is_none(), allowed, "{spec} {name}");
     }
+}
+
+#[test]
+fn an_oversized_expression_allows_nothing_and_the_others_still_apply() {
+    let spec = json!({ "allowedDNSNames": ["^web$", r"^\pL{1,1000}$"] });
+    assert_eq!(check(&spec, None, &["web"]), None);
+    assert!(check(&spec, None, &["other"]).is_some());
+    assert!(policy(&spec).unwrap().problem().unwrap().ends_with(": spec.policy.allowedDNSNames[1]"));
+    // A list that has nothing else still is not an absent list.
+    assert!(check(&json!({ "allowedDNSNames": [r"^\pL{1,1000}$"] }), None, &["web"]).is_some());
 }
 
 #[test]
