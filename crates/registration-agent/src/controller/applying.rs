@@ -49,10 +49,14 @@ impl Attempt {
         left.is_positive().then(|| left.unsigned_abs())
     }
 
-    /// Gives the request up, and returns when the next may be made.
-    fn note_refusal(&mut self, purpose: String, now: Timestamp) -> Timestamp {
+    /// Gives the request up, and returns when the next may be made. A renewal waits no longer than `renewal_wait`,
+    /// or than the first pause, so that earlier refusals cannot put the next try beyond the credential's expiry.
+    fn note_refusal(&mut self, purpose: String, now: Timestamp, renewal_wait: Option<Duration>) -> Timestamp {
         let count = self.refusals.as_ref().map_or(0, |(count, ..)| *count);
-        let retry = now + LONGEST_RETRY.min(FIRST_RETRY * (1 << count.min(8)));
+        let longest = renewal_wait
+            .and_then(|wait| SignedDuration::try_from(wait).ok())
+            .map_or(LONGEST_RETRY, |wait| wait.clamp(FIRST_RETRY, LONGEST_RETRY));
+        let retry = now + longest.min(FIRST_RETRY * (1 << count.min(8)));
         *self = Self { application: None, refusals: Some((count + 1, purpose, retry)) };
         retry
     }
@@ -205,10 +209,10 @@ impl SecretController<'_> {
                     self.discard_key(identity.agent, purpose.clone()).await;
                 }
                 let retry = if is_renewal {
-                    self.renewing.note_refusal(purpose, now)
+                    self.renewing.note_refusal(purpose, now, renewal_wait)
                 } else {
                     self.chosen = None;
-                    self.joining.note_refusal(purpose, now)
+                    self.joining.note_refusal(purpose, now, None)
                 };
                 format!("{why}; asking again at {retry:.0}")
             }
@@ -275,4 +279,19 @@ impl SecretController<'_> {
 /// The purpose of a request that renews this link's credential.
 pub(super) fn renewal_of(link: &Link) -> String {
     format!("renew {} {}", link.hub.fingerprint(), link.credential.not_after)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn earlier_refusals_do_not_put_a_renewals_next_try_beyond_the_expiry() {
+        let (mut attempt, now) = (Attempt::default(), Timestamp::UNIX_EPOCH);
+        let mut pause = |wait: Option<u64>| {
+            attempt.note_refusal("renew".to_owned(), now, wait.map(Duration::from_secs)).as_second()
+        };
+        assert_eq!([Some(86_400); 8].map(&mut pause), [60, 120, 240, 480, 960, 1920, 3600, 3600]);
+        assert_eq!([Some(200), Some(5), None].map(pause), [200, 60, 3600]);
+    }
 }
