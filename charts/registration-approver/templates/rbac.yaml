@@ -63,8 +63,12 @@
 {{- end }}
 {{- end }}
 
-{{- /* For `kubectl exec` of bootstrap-kubeconfig. */}}
 {{- define "registration-approver.ownRules" }}
+{{- /* The record of each cluster's holders. */}}
+- apiGroups: [""]
+  resources: [configmaps]
+  verbs: [list, watch, create, patch]
+{{- /* For `kubectl exec` of bootstrap-kubeconfig. */}}
 - apiGroups: [""]
   resources: [serviceaccounts/token]
   resourceNames: [registration-bootstrap]

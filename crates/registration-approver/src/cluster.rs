@@ -25,7 +25,7 @@ pub(crate) struct Cluster {
     pub(crate) was_auto_accepted: bool,
     pub(crate) skips_clock_check: bool,
     pub(crate) holder: Option<String>,
-    /// What its annotation says. The record that counts is on its namespace.
+    /// What its annotation says. It is a copy of [the record](crate::holders).
     pub(crate) former_agents: Vec<String>,
     pub(crate) credential: Option<Validity>,
     /// The time between heartbeats.

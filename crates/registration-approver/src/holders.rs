@@ -1,15 +1,18 @@
 //! Which agent holds a cluster's name, and which agents held it before.
 //!
 //! Kubernetes cannot revoke a client certificate, so access is bound to the user name in the holder's certificate,
-//! and the name of a former holder is never given access again by an approval. The record is kept on the cluster's
-//! namespace, which outlasts the ManagedCluster.
+//! and the name of a former holder is never given access again by an approval. The record is a ConfigMap in the
+//! approver's namespace, which outlasts both the ManagedCluster and the cluster's namespace.
 
+use common::{Any, Object};
 use serde::{Deserialize, Serialize};
 
 use crate::cluster::Cluster;
 
-/// The annotation of a cluster's namespace that holds its [`Holders`] as JSON.
-pub(crate) const HOLDERS: &str = "kubetrust.io/holders";
+/// A record's name is this, followed by its cluster's name.
+pub(crate) const RECORD_PREFIX: &str = "holders-";
+/// The key under which a record has its [`Holders`] as JSON.
+pub(crate) const RECORD_KEY: &str = "holders.json";
 /// With names of the longest kind, this many take a quarter of the room that an object has for annotations.
 const MAX_FORMER: usize = 250;
 
@@ -25,10 +28,16 @@ pub(crate) struct Holders {
 }
 
 impl Holders {
+    /// A record that cannot be read counts as missing.
+    pub(crate) fn from_record(record: Object<Any>) -> Option<Self> {
+        serde_json::from_str(record.data[RECORD_KEY].as_str()?).ok()
+    }
+
     /// Brings the `recorded` holders up to date with `cluster`. An edit that merely drops the cluster's annotation,
-    /// such as `kubectl replace`, does not change the holder.
+    /// such as `kubectl replace`, does not change the holder. Without a record, the cluster's own copy of it counts.
     pub(crate) fn of(cluster: &Cluster, recorded: Option<&Self>) -> Self {
-        let Self { cluster_uid, current: previous, mut former } = recorded.cloned().unwrap_or_default();
+        let copied = || Self { former: cluster.former_agents.clone(), ..Self::default() };
+        let Self { cluster_uid, current: previous, mut former } = recorded.cloned().unwrap_or_else(copied);
         let remembered = previous.clone().filter(|_| cluster_uid == cluster.uid);
         let current = cluster.holder.clone().or(remembered);
         former.extend(previous);
@@ -71,6 +80,13 @@ mod tests {
             assert_eq!(Holders::of(&cluster, Some(&holders)), holders, "{step}");
             recorded = Some(holders);
         }
+    }
+
+    #[test]
+    fn the_clusters_copy_of_its_former_holders_counts_only_while_the_record_is_missing() {
+        let cluster = Cluster { former_agents: vec!["a".into()], ..cluster("1", Some("b")) };
+        assert!(Holders::of(&cluster, None).is_former("a"));
+        assert!(!Holders::of(&cluster, Some(&Holders::default())).is_former("a"));
     }
 
     #[test]

@@ -10,7 +10,7 @@ use common::workqueue::{Next, Queue, Worker};
 use common::{Any, ApiError, Cache, Clock, Collection, Index, Key, Object, Selection};
 use futures::FutureExt;
 use k8s_openapi::api::certificates::v1::CertificateSigningRequest;
-use k8s_openapi::api::core::v1::{Namespace, ServiceAccount};
+use k8s_openapi::api::core::v1::{ConfigMap, Namespace, ServiceAccount};
 use kube::Client;
 use serde_json::{Value, json};
 use tokio_util::sync::CancellationToken;
@@ -18,7 +18,7 @@ use tokio_util::sync::CancellationToken;
 use crate::approver::{Account, Request};
 use crate::cluster::Cluster;
 use crate::flags::{Driver, Flags};
-use crate::holders::Holders;
+use crate::holders::{Holders, RECORD_KEY, RECORD_PREFIX};
 use crate::metrics::Metrics;
 use crate::namespace::NamespaceSummary;
 
@@ -39,6 +39,9 @@ pub(crate) struct Hub {
     pub(crate) accounts: Cache<Account>,
     /// Those that have the cluster label.
     pub(crate) namespaces: Cache<NamespaceSummary>,
+    /// The ConfigMaps that record each cluster's holders.
+    records: Cache<Option<Holders>>,
+    own_namespace: String,
     requests_by_cluster: Arc<Index>,
     shutdown: CancellationToken,
 }
@@ -48,7 +51,7 @@ impl Hub {
     pub(crate) fn new(flags: &Flags, process: &Process, metrics: &Metrics, queues: [Queue; 3]) -> Self {
         let [for_clusters, for_requests, for_tokens] = queues.clone();
         let wake_all = move |cluster: &Key| queues.iter().for_each(|queue| queue.wake(cluster.clone()));
-        let (on_cluster, on_account) = (wake_all.clone(), wake_all.clone());
+        let (on_cluster, on_account, on_record) = (wake_all.clone(), wake_all.clone(), wake_all.clone());
         let (index, counts) = (Arc::new(Index::default()), metrics.clone());
         let requests_by_cluster = index.clone();
         let clusters = Cache::new(move |key, old: Option<&Cluster>, new| {
@@ -81,6 +84,12 @@ impl Hub {
             requests,
             accounts: Cache::new(move |key, _, _| on_account(&Key::global(key.name()))),
             namespaces: Cache::new(move |key, _, _| wake_all(key)),
+            records: Cache::new(move |key, _, _| {
+                if let Some(cluster) = key.name().strip_prefix(RECORD_PREFIX) {
+                    on_record(&Key::global(cluster));
+                }
+            }),
+            own_namespace: process.namespace.clone(),
             requests_by_cluster,
             shutdown: process.shutdown.clone(),
         }
@@ -99,6 +108,8 @@ impl Hub {
         let (clusters, requests) = (self.api::<ManagedCluster>(), self.api::<CertificateSigningRequest>());
         let namespaces = self.api::<Namespace>();
         let labelled = Selection { labels: CLUSTER_LABEL.to_owned(), ..all.clone() };
+        let config_maps = self.api::<ConfigMap>();
+        let records = Selection { namespace: self.own_namespace.clone(), ..labelled.clone() };
         let accounts = async {
             if self.flags.has(Driver::Token) {
                 let ours = Selection { namespace: self.flags.token_namespace.clone(), ..ours.clone() };
@@ -110,12 +121,18 @@ impl Hub {
             self.requests
                 .follow_in(&requests, &ours, |it| Request::of(it, &self.flags.enabled_registration_drivers)),
             self.namespaces.follow_in(&namespaces, &labelled, NamespaceSummary::of),
+            self.records.follow_in(&config_maps, &records, Holders::from_record),
             accounts
         );
     }
 
     pub(crate) async fn synced(&self) -> Result<(), String> {
-        tokio::try_join!(self.clusters.synced(), self.requests.synced(), self.namespaces.synced())?;
+        tokio::try_join!(
+            self.clusters.synced(),
+            self.requests.synced(),
+            self.namespaces.synced(),
+            self.records.synced()
+        )?;
         if self.flags.has(Driver::Token) { self.accounts.synced().await } else { Ok(()) }
     }
 
@@ -153,8 +170,39 @@ impl Hub {
     }
 
     pub(crate) fn holders_of(&self, key: &Key, cluster: &Cluster) -> Holders {
-        let namespace = self.namespace_of(key);
-        Holders::of(cluster, namespace.as_ref().and_then(|namespace| namespace.holders.as_ref()))
+        Holders::of(cluster, self.recorded_holders(key).as_ref())
+    }
+
+    pub(crate) fn recorded_holders(&self, cluster: &Key) -> Option<Holders> {
+        self.records.get(&self.record_of(cluster))?.as_ref().clone()
+    }
+
+    /// A cluster gets its record when it is accepted or has a holder.
+    pub(crate) async fn record_holders(&self, key: &Key, cluster: &Cluster) -> anyhow::Result<()> {
+        let recorded = self.recorded_holders(key);
+        let holders = Holders::of(cluster, recorded.as_ref());
+        if recorded.map_or(cluster.is_accepted || holders.current.is_some(), |recorded| recorded != holders) {
+            let body = json!({
+                "metadata": { "labels": { CLUSTER_LABEL: key.name() } },
+                "data": { RECORD_KEY: serde_json::to_string(&holders)? },
+            });
+            let (api, record, ticket) = (self.api::<ConfigMap>(), self.record_of(key), self.records.ticket());
+            let written = match api.apply(&record, crate::PROGRAM, body.clone()).await {
+                // An approver that runs outside the hub may have no namespace there yet.
+                Err(error) if error.is_not_found() => {
+                    let namespace = json!({ "metadata": { "name": self.own_namespace } });
+                    self.api::<Namespace>().create(&Key::global(&self.own_namespace), &namespace).await?;
+                    api.apply(&record, crate::PROGRAM, body).await?
+                }
+                outcome => outcome?,
+            };
+            self.records.write_through(ticket, written, Holders::from_record);
+        }
+        Ok(())
+    }
+
+    fn record_of(&self, cluster: &Key) -> Key {
+        Key::new(&self.own_namespace, &format!("{RECORD_PREFIX}{}", cluster.name()))
     }
 
     pub(crate) fn account_of(&self, cluster: &Key) -> Key {

@@ -8,7 +8,7 @@ use common::preflight::Right;
 use k8s_openapi::api::authorization::v1::SubjectAccessReview;
 use k8s_openapi::api::certificates::v1::CertificateSigningRequest;
 use k8s_openapi::api::coordination::v1::Lease;
-use k8s_openapi::api::core::v1::{Namespace, ServiceAccount};
+use k8s_openapi::api::core::v1::{ConfigMap, Namespace, ServiceAccount};
 use k8s_openapi::api::events::v1::Event;
 use k8s_openapi::api::rbac::v1::{ClusterRole, ClusterRoleBinding, RoleBinding};
 use kube::Client;
@@ -30,6 +30,7 @@ pub(crate) fn needed(flags: &Flags, namespace: &str) -> Vec<Right> {
         Right::to::<CertificateSigningRequest>(&["patch"]).on("approval"),
         Right::to::<SubjectAccessReview>(&["create"]),
         Right::to::<Namespace>(&["list", "watch", "create", "patch"]),
+        Right::to::<ConfigMap>(&["list", "watch", "create", "patch"]).in_namespace(namespace),
         Right::to::<ClusterRole>(KEEP),
         Right::to::<ClusterRoleBinding>(KEEP),
         Right::to::<RoleBinding>(KEEP),

@@ -96,13 +96,13 @@ impl Lifecycle {
             self.revoke(key, &access).await?;
         }
         // A failure here is retried, but must not keep the bindings from following the holder.
-        let recorded = self.record_holders(key, &cluster).await;
+        let recorded = self.hub.record_holders(key, &cluster).await;
         let credential = self.credential(key, &cluster, &holders);
         if let Some(patch) = marks::patch(&cluster, &holders.former, credential, self.hub.clock.now()) {
             cluster = self.hub.update_cluster(key, &cluster, None, patch).await?;
         }
         let outcome = match (cluster.is_accepted, is_denied) {
-            (true, _) => self.grant(key, &holders, &subjects).await,
+            (true, _) => self.grant(key, &subjects).await,
             (false, true) => Ok(Outcome::Denied),
             (false, false) => Ok(Outcome::Undecided),
         };
@@ -148,9 +148,9 @@ impl Lifecycle {
         expiry::in_use(self.heartbeats.reported_credential(key), issued, cluster.credential)
     }
 
-    async fn grant(&self, key: &Key, holders: &Holders, subjects: &[Value]) -> Result<Outcome> {
+    async fn grant(&self, key: &Key, subjects: &[Value]) -> Result<Outcome> {
         let access = Access::of(key.name(), true, subjects);
-        if !self.ensure_namespace(key, holders, &access).await? {
+        if !self.ensure_namespace(key, &access).await? {
             // The agent may read its ManagedCluster, and so learn why it has no access.
             let Access { role, binding, .. } = Access::of(key.name(), false, subjects);
             self.rbac.ensure(&role).await?;

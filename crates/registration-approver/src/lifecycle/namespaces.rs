@@ -1,4 +1,4 @@
-//! Creates a cluster's namespace, and records the cluster's holders on it.
+//! Creates a cluster's namespace.
 
 use anyhow::Result;
 use api::ocm::CLUSTER_LABEL;
@@ -8,18 +8,11 @@ use serde_json::json;
 
 use super::Lifecycle;
 use super::access::Access;
-use crate::cluster::Cluster;
-use crate::holders::{HOLDERS, Holders};
 use crate::namespace::NamespaceSummary;
 
 impl Lifecycle {
     /// Returns false, and writes nothing, if a namespace of this name exists for another purpose.
-    pub(super) async fn ensure_namespace(
-        &self,
-        key: &Key,
-        holders: &Holders,
-        access: &Access,
-    ) -> Result<bool> {
+    pub(super) async fn ensure_namespace(&self, key: &Key, access: &Access) -> Result<bool> {
         if self.hub.namespace_of(key).is_some() {
             return Ok(true);
         }
@@ -27,8 +20,7 @@ impl Lifecycle {
         let labels = json!({ CLUSTER_LABEL: key.name() });
         let written = match self.hub.read_namespace(key).await? {
             None => {
-                let annotations = json!({ HOLDERS: serde_json::to_string(holders)? });
-                let metadata = json!({ "name": key.name(), "labels": labels, "annotations": annotations });
+                let metadata = json!({ "name": key.name(), "labels": labels });
                 api.create(key, &json!({ "metadata": metadata })).await?
             }
             // The watch has yet to show it.
@@ -41,19 +33,5 @@ impl Lifecycle {
         };
         self.hub.namespaces.write_through(ticket, written, NamespaceSummary::of);
         Ok(true)
-    }
-
-    /// Does nothing for a cluster that has no namespace.
-    pub(super) async fn record_holders(&self, key: &Key, cluster: &Cluster) -> Result<()> {
-        let Some(namespace) = self.hub.namespace_of(key) else { return Ok(()) };
-        let holders = Holders::of(cluster, namespace.holders.as_ref());
-        if namespace.holders.as_ref() != Some(&holders) {
-            let patch =
-                json!({ "metadata": { "annotations": { HOLDERS: serde_json::to_string(&holders)? } } });
-            let ticket = self.hub.namespaces.ticket();
-            let written = self.hub.api::<Namespace>().update(key, &patch).await?;
-            self.hub.namespaces.write_through(ticket, written, NamespaceSummary::of);
-        }
-        Ok(())
     }
 }

@@ -33,7 +33,7 @@ impl Lifecycle {
             self.rbac.remove(&access.work).await?;
             self.approver.cleanup(key).await?;
         }
-        self.record_holders(key, cluster).await?;
+        self.hub.record_holders(key, cluster).await?;
         let swept = self.sweep(key).await;
         let (status, reason, message) = match &swept {
             Ok(None) => ("True", "NoResource", "Nothing is left to delete".to_owned()),
@@ -89,20 +89,20 @@ impl Lifecycle {
     /// Removes what is left of an earlier cluster of this name, which went without its finalizers while no approver
     /// was running. Returns true until the watch shows that gone.
     pub(super) async fn remove_predecessor(&self, key: &Key, cluster: &Cluster) -> Result<bool> {
-        let namespace = self.hub.namespace_of(key);
-        let recorded = namespace.as_ref().and_then(|namespace| namespace.holders.as_ref());
-        if recorded.is_none_or(|holders| holders.cluster_uid == cluster.uid) {
+        if self.hub.recorded_holders(key).is_none_or(|holders| holders.cluster_uid == cluster.uid) {
             return Ok(false);
         }
         let Access { role, binding, registration, work } = Access::of(key.name(), false, &[]);
         if !self.rbac.exists(&role) {
-            self.record_holders(key, cluster).await?;
+            self.hub.record_holders(key, cluster).await?;
             return Ok(false);
         }
         for part in [&binding, &registration, &work] {
             self.rbac.remove(part).await?;
         }
-        self.heartbeats.remove(key).await?;
+        if self.hub.namespace_of(key).is_some() {
+            self.heartbeats.remove(key).await?;
+        }
         self.rbac.remove(&role).await?;
         Ok(true)
     }

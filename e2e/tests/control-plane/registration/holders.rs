@@ -28,8 +28,14 @@ async fn patch_metadata(cluster: &Cluster<'_>, metadata: Value) -> Result<()> {
     Ok(())
 }
 
+async fn erase_record(hub: &Hub, cluster: &str) -> Result<()> {
+    let record = format!("holders-{cluster}");
+    hub.plane.kubectl(&["delete", "configmap", &record, "--namespace", Hub::NAMESPACE]).await.map(drop)
+}
+
 #[tokio::test]
-async fn a_deleted_cluster_stays_out_when_its_name_and_even_its_agent_id_are_used_again() -> Result<()> {
+async fn a_deleted_cluster_stays_out_when_its_namespace_goes_and_its_name_and_agent_id_are_used_again()
+-> Result<()> {
     let check = async |driver| {
         let (mut first, mut second) = (scene("reused", driver).await?, scene("reused", driver).await?);
         first.agent.args.push("--agent-id=fixed".to_owned());
@@ -38,6 +44,7 @@ async fn a_deleted_cluster_stays_out_when_its_name_and_even_its_agent_id_are_use
         let (cluster, old) = (&first.cluster, first.as_agent().await?);
         cluster.delete().await?;
         cluster.gone().await?;
+        first.hub.plane.kubectl(&["delete", "namespace", &cluster.name]).await?;
 
         let program = second.join().await?;
         cluster.shuts_out(&old).await?;
@@ -97,7 +104,7 @@ async fn an_agent_that_joins_afresh_after_a_deletion_leaves_its_old_certificate_
     scene.cluster.delete().await?;
     scene.cluster.gone().await?;
     // Without its record, the hub knows nothing of the old name.
-    scene.hub.plane.kubectl(&["annotate", "namespace", "robbed", "kubetrust.io/holders-"]).await?;
+    erase_record(scene.hub, "robbed").await?;
 
     scene.agent.secrets.delete(Agent::SECRET, &DeleteParams::default()).await?;
     scene.agent.changed("agent-name", &old).await?;
@@ -166,7 +173,7 @@ async fn bind_to_group(hub: &Hub, cluster: &str) -> Result<()> {
     let group = json!({ "kind": "Group", "name": format!("{PREFIX}:{cluster}") });
     let (name, patch) = (format!("{ROLE}:{cluster}"), Patch::Merge(json!({ "subjects": [group] })));
     Api::<ClusterRoleBinding>::all(hub.plane.client()?).patch(&name, &PatchParams::default(), &patch).await?;
-    hub.plane.kubectl(&["annotate", "namespace", cluster, "kubetrust.io/holders-"]).await?;
+    erase_record(hub, cluster).await?;
     patch_metadata(&hub.cluster(cluster)?, json!({ "annotations": null })).await
 }
 
@@ -221,4 +228,19 @@ async fn a_new_approver_shuts_out_clusters_deleted_in_its_absence_and_keeps_thos
         Ok(())
     })
     .await
+}
+
+#[tokio::test]
+async fn an_approver_outside_the_hub_creates_the_namespace_for_its_records() -> Result<()> {
+    let mut hub = Hub::start(Options::default(), &[]).await?;
+    hub.approver.kill()?;
+    hub.plane.kubectl(&["delete", "namespace", Hub::NAMESPACE]).await?;
+    hub.restart_approver(&[]).await?;
+
+    let cluster = hub.cluster("outside")?;
+    cluster.create(json!({ "hubAcceptsClient": true })).await?;
+    cluster.condition(ACCEPTED, "True").await?;
+    cluster.delete().await?;
+    cluster.gone().await?;
+    erase_record(&hub, "outside").await
 }
