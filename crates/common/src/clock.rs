@@ -1,27 +1,35 @@
 //! The one source of wall-clock time.
 
-use std::sync::Arc;
-use std::sync::atomic::{AtomicI64, Ordering};
+use std::sync::{Arc, Mutex};
+use std::time::Instant;
 
 use axum::http::{HeaderMap, header};
 use jiff::{SignedDuration, Timestamp};
+
+use crate::lock;
+
+/// A clock that is no further ahead of the API server's than this counts as right.
+const TOLERANCE: SignedDuration = SignedDuration::from_secs(30);
 
 /// Tells the time of day. Timeouts and backoff use tokio's monotonic clock instead.
 #[derive(Clone)]
 pub struct Clock {
     now: Arc<dyn Fn() -> Timestamp + Send + Sync>,
-    lag_seconds: Arc<AtomicI64>,
+    /// A test lets time pass by setting its clock ahead, which is then no error.
+    may_run_ahead: bool,
+    /// The date of the API server's last reply, and when that arrived.
+    last_reply: Arc<Mutex<Option<(Timestamp, Instant)>>>,
 }
 
 impl Clock {
     /// The machine's clock.
     pub fn system() -> Self {
-        Self::from_fn(Timestamp::now)
+        Self { may_run_ahead: false, ..Self::from_fn(Timestamp::now) }
     }
 
     /// A clock that a test controls.
     pub fn from_fn(now: impl Fn() -> Timestamp + Send + Sync + 'static) -> Self {
-        Self { now: Arc::new(now), lag_seconds: Arc::default() }
+        Self { now: Arc::new(now), may_run_ahead: true, last_reply: Arc::default() }
     }
 
     /// The current time.
@@ -29,14 +37,27 @@ impl Clock {
         (self.now)()
     }
 
-    /// How far this clock was behind the API server's at its last reply, or zero if it was not behind.
-    pub fn lag(&self) -> SignedDuration {
-        SignedDuration::from_secs(self.lag_seconds.load(Ordering::Relaxed))
+    /// The current time, or the API server's if this clock is ahead of it. It suits steps that cannot be undone.
+    pub fn earliest_now(&self) -> Timestamp {
+        let now = self.now();
+        let is_ahead_of = |server: &Timestamp| !self.may_run_ahead && now.duration_since(*server) > TOLERANCE;
+        self.server_now().filter(is_ahead_of).unwrap_or(now)
     }
 
-    pub(crate) fn compare_with_reply(&self, headers: &HeaderMap) {
+    /// How far this clock is behind the API server's, or zero if it is not behind.
+    pub fn lag(&self) -> SignedDuration {
+        let lag = self.server_now().map(|server| server.duration_since(self.now()));
+        lag.unwrap_or_default().max(SignedDuration::ZERO)
+    }
+
+    fn server_now(&self) -> Option<Timestamp> {
+        let (date, arrival) = (*lock(&self.last_reply))?;
+        date.checked_add(arrival.elapsed()).ok()
+    }
+
+    pub(crate) fn note_reply(&self, headers: &HeaderMap) {
         if let Some(date) = reply_date(headers) {
-            self.lag_seconds.store(date.duration_since(self.now()).as_secs().max(0), Ordering::Relaxed);
+            *lock(&self.last_reply) = Some((date, Instant::now()));
         }
     }
 }
@@ -44,4 +65,22 @@ impl Clock {
 /// The time that a server put on its reply.
 pub fn reply_date(headers: &HeaderMap) -> Option<Timestamp> {
     jiff::fmt::rfc2822::DateTimeParser::new().parse_timestamp(headers.get(header::DATE)?).ok()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_api_servers_date_shows_a_clock_that_is_ahead_or_behind() {
+        for (server_hours, earliest_hours, lag_hours) in [(0, 0, 0), (-48, -48, 0), (3, 0, 3)] {
+            let (clock, start) = (Clock::system(), Timestamp::now());
+            let date = start + SignedDuration::from_hours(server_hours);
+            let date = jiff::fmt::rfc2822::DateTimePrinter::new().timestamp_to_rfc9110_string(&date).unwrap();
+            clock.note_reply(&HeaderMap::from_iter([(header::DATE, date.parse().unwrap())]));
+            let hours = |span: SignedDuration| span.round(jiff::Unit::Hour).unwrap().as_hours();
+            assert_eq!(hours(clock.earliest_now().duration_since(start)), earliest_hours);
+            assert_eq!(hours(clock.lag()), lag_hours);
+        }
+    }
 }

@@ -112,9 +112,12 @@ impl Driver<'_> {
 
     async fn step(&mut self) -> Result<()> {
         let mut loaded = self.store.lock().await;
-        let now = self.context.clock.now();
+        let now = self.context.clock.earliest_now();
         // Without the operator, the rotation is another controller's wherever there is a CA Secret.
         if !self.store.is_operator && loaded.last_usable.is_some() {
+            return Ok(());
+        }
+        if loaded.awaits_files {
             return Ok(());
         }
         // What the leader's files have published or signed is remembered even if it cannot be stored.

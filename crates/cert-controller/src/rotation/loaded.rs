@@ -29,6 +29,10 @@ pub(super) struct Loaded {
     pub(super) loss: Option<(SecretProblem, Timestamp)>,
     /// Why the last write of the Secret failed.
     pub(super) write_error: Option<String>,
+    /// `base` distrusts every CA in this replica's files, which lag. `state` is older until they change.
+    pub(super) awaits_files: bool,
+    /// The label of a CA whose successor has expired, and so can never take over.
+    expired_successor: Option<String>,
     /// Why the files that are there now were not loaded.
     pub(super) files_error: Option<String>,
 }
@@ -77,7 +81,11 @@ impl Loaded {
 
     fn open(&mut self, secret: &Object<Secret>, now: Timestamp) -> anyhow::Result<()> {
         let lineup = match embedded::open(secret) {
-            embedded if self.is_embedded => embedded?,
+            embedded if self.is_embedded => {
+                let lineup = embedded?;
+                self.last_usable.iter().try_for_each(|before| embedded::check_root_keys(secret, before))?;
+                lineup
+            }
             // After a move to a configured CA, the embedded one signs until that is trusted.
             embedded => {
                 self.remember(embedded.iter().flat_map(Lineup::values).flat_map(|cas| cas.all()).cloned());
@@ -89,7 +97,14 @@ impl Loaded {
         if let Some(Ok(stored)) = &stored {
             base.merge(stored.clone(), now);
         }
-        self.adopt(lineup, base, now)?;
+        match self.adopt(lineup, base.clone(), now) {
+            Err(distrusted) if !self.is_embedded => {
+                self.base = base;
+                self.awaits_files = true;
+                self.files_error = Some(distrusted.to_string());
+            }
+            outcome => outcome?,
+        }
         self.last_usable = Some(secret.clone());
         self.stored = stored
             .transpose()
@@ -111,6 +126,9 @@ impl Loaded {
         self.remember(earlier.values().flat_map(|cas| cas.all()).cloned());
         self.former.retain(|ca| state.is_signer(ca));
         self.base = base;
+        self.awaits_files = false;
+        self.expired_successor =
+            self.lineup.keys().find(|label| state.has_expired_successor(label, now)).cloned();
         self.state = state;
         Ok(())
     }
@@ -156,7 +174,9 @@ impl Loaded {
                 format!("the CA cannot be rotated, because its Secret {key} cannot be written: {cause}");
             return Some(ProblemReason::Unwritable.with(message));
         }
-        let error = self.files_error.as_ref()?;
+        let expired =
+            self.expired_successor.as_ref().map(|label| format!("the new CA of {label} has expired"));
+        let error = self.files_error.clone().or(expired)?;
         Some(ProblemReason::FilesUnusable.with(format!(
             "keeping the old CA, as its new files cannot be used; correct them before a restart: {error}"
         )))

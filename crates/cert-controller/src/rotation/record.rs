@@ -12,7 +12,7 @@ use k8s_openapi::api::core::v1::ConfigMap;
 use kube::Client;
 use pki::{Certificate, Chain};
 use serde_json::json;
-use tokio::time::sleep;
+use tokio::time::{Instant, interval_at, sleep};
 use tracing::warn;
 
 use super::state::{self, Published, RotationState};
@@ -25,6 +25,8 @@ const EXPIRIES_FILE: &str = "signed-until.json";
 /// whose certificates last a day writes the record once an hour.
 const LONGEST_HEADROOM: SignedDuration = SignedDuration::from_hours(24);
 const CHECK_INTERVAL: Duration = Duration::from_secs(3);
+/// A ConfigMap that somebody has deleted or edited is written again within this time.
+const REREAD_INTERVAL: Duration = Duration::from_secs(60);
 const FIRST_RETRY: Duration = Duration::from_millis(100);
 /// Signatures wait for the record through shorter failures than this.
 const LONGEST_RETRY: Duration = Duration::from_secs(10);
@@ -91,11 +93,13 @@ pub(super) async fn keep(store: &CaStore, mut stored: Record) -> Infallible {
     let _stop_waiting = StopWaiting(&store.expiries);
     store.expiries.set_recorded(Some(stored.signed_until.clone()));
     let mut authorities = store.authorities();
+    let mut rereads = interval_at(Instant::now() + REREAD_INTERVAL, REREAD_INTERVAL);
+    let mut is_intact = true;
     let mut pause = FIRST_RETRY;
     loop {
-        let now = store.clock.now();
+        let now = store.clock.earliest_now();
         let wanted = stored.followed_by(store.lock().await.state.clone(), store.expiries.unexpired(now), now);
-        if wanted != stored
+        if (wanted != stored || !is_intact)
             && let Err(error) = wanted.write(&store.client, &store.record_key).await
         {
             warn!("cannot record the CA's rotation: {error:#}");
@@ -107,12 +111,17 @@ pub(super) async fn keep(store: &CaStore, mut stored: Record) -> Infallible {
             continue;
         }
         pause = FIRST_RETRY;
+        is_intact = true;
         stored = wanted;
         store.expiries.set_recorded(Some(stored.signed_until.clone()));
         tokio::select! {
             () = store.expiries.record_is_behind() => {}
             _ = authorities.changed() => {}
             () = sleep(CHECK_INTERVAL) => {}
+            _ = rereads.tick() => {
+                let live = Record::read(&store.client, &store.record_key).await;
+                is_intact = live.ok().is_none_or(|live| live == stored);
+            }
         }
     }
 }

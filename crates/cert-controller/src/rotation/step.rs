@@ -164,7 +164,8 @@ impl Step {
         }
         // One change at a time: a further root in the middle of reissuing would keep the old leaves in place.
         let mut rotations = authority.values().filter_map(|ca| ca.rotation.as_ref());
-        if rotations.any(|rotation| rotation.phase != RotationPhase::Retiring) {
+        let has_expired = candidates.current.chain.not_after() <= now;
+        if !has_expired && rotations.any(|rotation| rotation.phase != RotationPhase::Retiring) {
             return;
         }
         let (chain, request) = (&candidates.current.chain, embedded::request(secret));

@@ -71,7 +71,7 @@ impl CaStore {
                 &store.key,
                 flags.new_ca,
                 store.is_operator,
-                store.clock.now(),
+                store.clock.earliest_now(),
             )
             .await?;
         }
@@ -118,7 +118,7 @@ impl CaStore {
             record = Record::read(&self.client, &self.record_key).await?;
         }
         let secret = self.read_secret(loaded.is_embedded).await?;
-        let now = self.clock.now();
+        let now = self.clock.earliest_now();
         let published: Vec<_> = issuers.iter().map(|issuer| &issuer.published).collect();
         loaded.recover(&self.key, record.state.clone(), secret, &published, now)?;
         Ok((record, issuers))
@@ -179,7 +179,7 @@ impl CaStore {
 
     async fn refresh(&self, loaded: &mut Loaded) -> Result<(), ApiError> {
         let secret = self.read_secret(loaded.is_embedded).await?;
-        loaded.observe_secret(&self.key, secret, self.clock.now());
+        loaded.observe_secret(&self.key, secret, self.clock.earliest_now());
         self.publish(loaded, false);
         Ok(())
     }
@@ -197,7 +197,7 @@ impl CaStore {
         let failure = outcome.as_ref().err().filter(|error| !error.is_conflict() && !error.is_not_found());
         loaded.write_error = failure.map(ApiError::to_string);
         let outcome =
-            outcome.map(|written| loaded.observe_secret(&self.key, Some(written), self.clock.now()));
+            outcome.map(|written| loaded.observe_secret(&self.key, Some(written), self.clock.earliest_now()));
         self.publish(loaded, false);
         outcome
     }
@@ -228,7 +228,7 @@ impl CaStore {
             pause = if lineup.as_ref().is_err_and(|error| error.is_transient) { RETRY } else { FILE_CHECK };
             let mut loaded = self.lock().await;
             let base = loaded.base.clone();
-            let adopt = |lineup| Ok(loaded.adopt(lineup, base, self.clock.now())?);
+            let adopt = |lineup| Ok(loaded.adopt(lineup, base, self.clock.earliest_now())?);
             let outcome = lineup.map_err(anyhow::Error::from).and_then(adopt);
             if outcome.is_ok() {
                 info!("reloaded the CA's files");

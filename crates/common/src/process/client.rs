@@ -20,9 +20,7 @@ const REQUEST_TIMEOUT: Duration = Duration::from_secs(30);
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(10);
 
 pub(super) async fn connect(program: &str, kubeconfig: Option<&Path>, clock: Clock) -> Result<Client> {
-    build_client(program, find_cluster(kubeconfig).await?, move |_, headers| {
-        clock.compare_with_reply(headers)
-    })
+    build_client(program, find_cluster(kubeconfig).await?, move |_, headers| clock.note_reply(headers))
 }
 
 /// The cluster of `--kubeconfig`, else of `KUBECONFIG`, else the pod's own.

@@ -64,13 +64,13 @@ impl Source {
                 )
             }
         };
-        Ok(Some(Self { origin, hsm_cfg, last_read: Mutex::new(Files::new(clock.now())), clock }))
+        Ok(Some(Self { origin, hsm_cfg, last_read: Mutex::new(Files::new(clock.earliest_now())), clock }))
     }
 
     /// Reads the files, and has each key in an HSM or KMS prove that it signs for its certificate.
     pub(crate) async fn load(&self) -> Result<Lineup, LoadError> {
         for _ in 0..ATTEMPTS {
-            let now = self.clock.now();
+            let now = self.clock.earliest_now();
             let files = Files::new(now);
             let outcome = self.read(&files).await;
             let is_torn = files.have_changed(now);
@@ -88,7 +88,7 @@ impl Source {
     /// Whether a file differs from what the last load read or failed to read, or one of its certificates has
     /// started or expired since.
     pub(crate) fn has_changed(&self) -> bool {
-        lock(&self.last_read).have_changed(self.clock.now())
+        lock(&self.last_read).have_changed(self.clock.earliest_now())
     }
 
     async fn read(&self, files: &Files) -> Result<Lineup> {

@@ -7,7 +7,7 @@ mod roll;
 
 use std::sync::Arc;
 
-use anyhow::{Context, Result, anyhow, bail};
+use anyhow::{Context, Result, anyhow, bail, ensure};
 use api::kubeca::{ClusterIssuer, keys};
 use common::metadata::annotation;
 use common::secret::{self, Edit};
@@ -112,6 +112,24 @@ pub(crate) fn open(secret: &Object<Secret>) -> Result<Lineup> {
     let next =
         has_next(INTERMEDIATE_CERTIFICATE).then(|| open_tiers(secret, root_prefix, NEXT)).transpose()?;
     Ok(Lineup::from([(LABEL.to_owned(), Candidates { current, next })]))
+}
+
+/// Checks each root key that has changed since `before`. One that was removed or emptied is kept elsewhere.
+pub(crate) fn check_root_keys(secret: &Object<Secret>, before: &Object<Secret>) -> Result<()> {
+    for prefix in ["", NEXT] {
+        let [certificate, name] = [ROOT_CERTIFICATE, ROOT_KEY].map(|name| format!("{prefix}{name}"));
+        let key = secret::file(secret, &name).filter(|key| !key.is_empty());
+        if let Some((key, root)) = key.zip(secret::file(secret, &certificate))
+            && secret.data.get(&name) != before.data.get(&name)
+        {
+            let key = PrivateKey::from_pem(&key).context(name.clone())?;
+            ensure!(
+                key.public().is(Certificate::from_pem(&root)?.public_key()),
+                "{name}: it is not the root's key"
+            );
+        }
+    }
+    Ok(())
 }
 
 fn open_tiers(secret: &Object<Secret>, root_prefix: &str, prefix: &str) -> Result<Ca> {

@@ -41,7 +41,9 @@ pub(in crate::rotation) struct Missed {
 pub(in crate::rotation) enum DistrustRefusal {
     #[error("no trusted CA has that key; the status gives the identifiers of those that are trusted")]
     UnknownKey,
-    #[error("the CA's files offer no valid CA under another root yet; it takes effect as soon as they do")]
+    #[error(
+        "the CA's files offer no valid CA with another key and root yet; it takes effect as soon as they do"
+    )]
     NoReplacement,
 }
 
@@ -102,17 +104,21 @@ impl Progress {
         key_id: &str,
         now: Timestamp,
     ) -> Result<(), DistrustRefusal> {
-        let Some(stolen) = self.trusted_ca_with(key_id) else {
+        // A root that has retired is in no bundle, but a backup could bring it back.
+        let retired = self.replaced.clone().filter(|old| old.has_key(key_id) && !self.distrusts(&old.root));
+        let Some(KnownCa { root, .. }) = self.trusted_ca_with(key_id).or(retired) else {
             let is_served = self.distrusted.iter().chain(&self.replaced).any(|ca| ca.has_key(key_id));
             return if is_served { Ok(()) } else { Err(DistrustRefusal::UnknownKey) };
         };
-        let mut others = self.usable(candidates).into_iter().filter(|chain| !stolen.root.is_of(chain));
+        let stolen = KnownCa { key_id: key_id.to_owned(), root, chain: None };
+        let mut others =
+            self.usable(candidates).into_iter().filter(|chain| !stolen.shares_key_or_root_with(chain));
         let replacement =
             others.rfind(|chain| chain.is_valid_at(now)).ok_or(DistrustRefusal::NoReplacement)?;
         if self.signer.root.is(&stolen.root) {
             self.hand_over(KnownCa::of(replacement), now);
         }
-        self.distrusted.push(KnownCa { chain: None, ..stolen });
+        self.distrusted.push(stolen);
         self.drop_distrusted_roots();
         self.reissuing = true;
         Ok(())

@@ -7,9 +7,9 @@ use super::known::KnownCa;
 use super::progress::{Progress, Retiring, Successor};
 use crate::ca::Candidates;
 
-/// The files offer nothing but CAs under roots that were distrusted.
+/// The files offer nothing but CAs whose keys or roots were distrusted.
 #[derive(Debug, thiserror::Error)]
-#[error("the key {key_id} of CA {label} is under a root that was distrusted; use a CA under another root")]
+#[error("the key {key_id} of CA {label} or its root has been distrusted; use another key under another root")]
 pub(in crate::rotation) struct Distrusted {
     label: String,
     key_id: String,
@@ -17,7 +17,10 @@ pub(in crate::rotation) struct Distrusted {
 
 impl Progress {
     pub(super) fn align(&mut self, candidates: &Candidates, now: Timestamp) -> Result<(), Distrusted> {
-        let offered = self.usable(candidates);
+        let mut offered = self.usable(candidates);
+        if matches!(offered[..], [current, next] if current.not_after() <= now && now < next.not_after()) {
+            offered.remove(0);
+        }
         if offered.is_empty() {
             let current = &candidates.current;
             return Err(Distrusted {
@@ -32,18 +35,16 @@ impl Progress {
         let successor = match position {
             Some(position) if self.renew_signer(offered[position], now) => offered.get(position + 1),
             Some(position) => offered.get(position),
-            None => {
-                let valid = offered.iter().find(|chain| chain.is_valid_at(now));
-                valid.or_else(|| offered.iter().find(|chain| now < chain.not_after())).or(offered.first())
-            }
+            None => offered.iter().find(|chain| chain.is_valid_at(now)).or(offered.first()),
         };
         self.set_successor(successor.copied().filter(|chain| !self.signer.is(chain)), now);
         Ok(())
     }
 
-    /// The chains on offer whose roots have not been distrusted: the current one first.
+    /// The chains on offer whose keys and roots have not been distrusted: the current one first.
     pub(super) fn usable<'a>(&self, candidates: &'a Candidates) -> Vec<&'a Chain> {
-        let is_distrusted = |chain: &Chain| self.distrusted.iter().any(|stolen| stolen.root.is_of(chain));
+        let is_distrusted =
+            |chain: &Chain| self.distrusted.iter().any(|stolen| stolen.shares_key_or_root_with(chain));
         candidates.all().map(|ca| &ca.chain).filter(|chain| !is_distrusted(chain)).collect()
     }
 

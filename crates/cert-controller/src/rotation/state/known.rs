@@ -38,6 +38,14 @@ impl KnownCa {
         self.key_id == chain.key_id() && self.root.is_of(chain)
     }
 
+    pub(super) fn is_same_as(&self, other: &Self) -> bool {
+        self.key_id == other.key_id && self.root.is(&other.root)
+    }
+
+    pub(super) fn shares_key_or_root_with(&self, chain: &Chain) -> bool {
+        self.key_id == chain.key_id() || self.root.is_of(chain)
+    }
+
     pub(super) fn chain(&self) -> Option<&Chain> {
         self.chain.as_ref().map(|stored| &*stored.0)
     }

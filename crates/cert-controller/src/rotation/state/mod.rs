@@ -102,6 +102,11 @@ impl RotationState {
         self.issuers.get(&ca.label).is_some_and(|progress| progress.signer.is(&ca.chain))
     }
 
+    pub(super) fn has_expired_successor(&self, label: &str, now: Timestamp) -> bool {
+        let successor = self.issuers.get(label).and_then(|progress| progress.next.as_ref()?.ca.chain());
+        successor.is_some_and(|chain| chain.not_after() <= now)
+    }
+
     /// Every root that is published, or would be if its label were loaded.
     pub(super) fn roots(&self) -> impl Iterator<Item = &Certificate> {
         self.issuers.values().flat_map(Progress::roots).map(|root| &root.0)

@@ -93,7 +93,7 @@ impl Progress {
         if !old.root.is(&self.signer.root) {
             self.retire(Retiring::provisional(old.root.clone(), old.chain.clone(), until));
         }
-        self.next.take_if(|next| next.ca.key_id == self.signer.key_id && next.ca.root.is(&self.signer.root));
+        self.next.take_if(|next| next.ca.is_same_as(&self.signer));
         self.replaced = Some(old);
         self.reissuing = true;
     }

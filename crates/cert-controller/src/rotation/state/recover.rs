@@ -61,8 +61,7 @@ impl Progress {
     fn follows(&self, other: &Self) -> bool {
         let is_later = self.origin == other.origin && self.generation > other.generation;
         let loses_nothing = self.generation >= other.generation
-            && self.signer.key_id == other.signer.key_id
-            && self.signer.root.is(&other.signer.root)
+            && self.signer.is_same_as(&other.signer)
             && other.roots().all(|root| self.trusts(root))
             && other.distrusted.iter().all(|stolen| self.distrusts(&stolen.root));
         is_later || loses_nothing || self.distrusts(&other.signer.root)

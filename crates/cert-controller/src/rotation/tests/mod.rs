@@ -243,6 +243,7 @@ fn a_deleted_or_damaged_secret_is_written_back_after_30_seconds() {
     for (patch, problem) in [
         (Value::Null, ProblemReason::Deleted),
         (json!({ "data": { "intermediate.key": junk } }), ProblemReason::Damaged),
+        (json!({ "data": { "root.key": junk } }), ProblemReason::Damaged),
         (json!({ "data": null }), ProblemReason::Damaged),
     ] {
         let (mut simulation, _) = rotated();
@@ -252,7 +253,10 @@ fn a_deleted_or_damaged_secret_is_written_back_after_30_seconds() {
             simulation.walk(&[("12:00:00", "", "? ?? Retiring"), ("12:00:29", "", "? ?? Retiring")]);
         assert_eq!(simulation.problem(), Some(problem));
         let simulation = simulation.walk(&[("12:00:30", "", "? ?? Retiring")]);
-        let kept = json!({ "data": { "intermediate.key.damaged": patch["data"]["intermediate.key"] } });
+        let kept = json!({ "data": {
+            "intermediate.key.damaged": patch["data"]["intermediate.key"],
+            "root.key.damaged": patch["data"]["root.key"],
+        } });
         assert_eq!((simulation.problem(), simulation.secret), (None, merged(before, &kept)));
     }
 }
@@ -331,4 +335,50 @@ fn a_retirement_that_is_brought_forward_by_hand_stands() {
     let edited = String::from_utf8(text).unwrap().replace("T15:00:00Z", "T12:00:00Z");
     simulation.patch_secret(&json!({ "data": { FILE: ByteString(edited.into()) } }));
     simulation.walk(&[("12:00:00", "", "? ?")]).restarted("").walk(&[("12:00:01", "", "? ?")]);
+}
+
+#[test]
+fn a_replica_whose_files_lag_behind_a_hard_cut_follows_when_they_change() {
+    let (mut leader, mut standby) = (in_use("a1"), in_use("a1"));
+    leader.requests.distrust = vec![key_id("a1")];
+    standby.secret = leader.walk(&[("10:00:00", "b1", "b1 b Reissuing")]).secret;
+    standby.step();
+    assert_eq!(standby.problem(), Some(ProblemReason::FilesUnusable));
+    assert_eq!(standby.walk(&[("10:01:00", "b1", "b1 b")]).problem(), None);
+}
+
+#[test]
+fn a_stolen_key_is_distrusted_under_every_root_and_after_it_has_retired() {
+    let mut simulation = in_use("a1");
+    simulation.requests.distrust = vec![key_id("a1")];
+    let simulation =
+        simulation.walk(&[("10:00:00", "b5", "a1 ab Publishing"), ("10:01:00", "b1", "b1 b Reissuing")]);
+    assert_eq!(simulation.walk(&[("10:02:00", "b5", "b1 b")]).problem(), Some(ProblemReason::FilesUnusable));
+
+    let mut simulation = in_use("a1").walk(&SWITCH).walk(&[("15:00:00", "b1", "b1 b")]);
+    simulation.requests.distrust = vec![key_id("a1")];
+    simulation.step();
+    simulation.requests.distrust.clear();
+    simulation.walk(&[("16:00:00", "a1", "b1 b")]);
+}
+
+#[test]
+fn an_expired_ca_among_the_files_stalls_nothing() {
+    in_use("b6").walk(&[("10:00:00", "b6 b1", "b1 b Reissuing"), ("14:00:00", "b6 b2", "b2 b")]);
+    let simulation = in_use("a1").walk(&[("14:00:00", "e1", "a1 ae Publishing")]);
+    assert_eq!(simulation.problem(), Some(ProblemReason::FilesUnusable));
+
+    // The backup from the install is restored after its intermediate has expired.
+    let mut simulation = in_use("");
+    let backup = simulation.secret.clone();
+    for (years, secret) in [(4, None), (2, Some(backup))] {
+        simulation.now += span("8760h") * years;
+        simulation.secret = secret.unwrap_or(simulation.secret);
+        (0..4).for_each(|_| simulation.step());
+    }
+    let simulation = simulation.restarted("");
+    assert_eq!(
+        (simulation.describe().as_str(), simulation.ca().check_validity(simulation.now)),
+        ("? ?", Ok(()))
+    );
 }

@@ -22,6 +22,7 @@ pub(super) const OVERLAP: SignedDuration = SignedDuration::from_hours(1);
 
 /// A letter for the root and a digit for the key. `e1` expires at 13:00, and `f1` starts then. `a3` is a further
 /// key that starts at 13:00, and `a4` the key of `a1` renewed from then. `b5` is the key of `a1`, cross-signed.
+/// `b6` expires at 13:00.
 static CAS: LazyLock<BTreeMap<String, Ca>> = LazyLock::new(|| {
     let key = || PrivateKey::generate(KeyKind::P256).unwrap();
     let template = |name: &str| Template {
@@ -29,11 +30,11 @@ static CAS: LazyLock<BTreeMap<String, Ca>> = LazyLock::new(|| {
         usages: Usages::CA,
         role: Role::Ca { path_length: None },
         not_before: at(if ["f1", "a3", "a4"].contains(&name) { "13:00:00" } else { "00:00:00" }),
-        not_after: at("13:00:00") + span(if name == "e1" { "0s" } else { "10000h" }),
+        not_after: at("13:00:00") + span(if ["e1", "b6"].contains(&name) { "0s" } else { "10000h" }),
         ..Template::default()
     };
     let (mut cas, shared_key) = (BTreeMap::new(), key());
-    for (letter, digits) in [("a", "1234"), ("b", "125"), ("c", "1"), ("e", "1"), ("f", "1")] {
+    for (letter, digits) in [("a", "1234"), ("b", "1256"), ("c", "1"), ("e", "1"), ("f", "1")] {
         let root_key = key();
         let root = template(letter).self_sign(&root_key).unwrap();
         let top = Chain::build(root.clone(), &[], &[]).unwrap();
@@ -159,6 +160,9 @@ impl Simulation {
     /// One turn of the leader's loop, after which the record and the status follow.
     pub(super) fn step(&mut self) {
         self.observe();
+        if self.loaded.awaits_files {
+            return;
+        }
         self.loaded.base = self.loaded.state.clone();
         if self.loaded.loss.is_some() {
             if write_back::is_due(&self.loaded, self.now) {
