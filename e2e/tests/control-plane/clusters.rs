@@ -23,6 +23,8 @@ pub(crate) async fn exclusive() -> Result<(&'static ControlPlane, MutexGuard<'st
     let plane = PLANE.get_or_try_init(|| ControlPlane::for_certificates(None)).await?;
     plane.apply(&Controller::crds().await?).await?;
     plane.kubectl(&["delete", "kubetrust,secrets", "--all", "--all-namespaces", "--wait=false"]).await?;
-    plane.kubectl(&["delete", "leases,configmaps", "--all", "--namespace", Controller::NAMESPACE]).await?;
+    plane.kubectl(&["delete", "leases", "--all", "--namespace", Controller::NAMESPACE]).await?;
+    let record = "--field-selector=metadata.name=kubetrust-ca-rotation";
+    plane.kubectl(&["delete", "configmaps", "--all-namespaces", record]).await?;
     Ok((plane, turn))
 }
