@@ -220,6 +220,8 @@ async fn from_their_hub_to_ours(ocm: &Ocm, options: &Options) -> Result<()> {
     let theirs = ocm.agent(&managed, &cluster.name, &bootstrap).await?;
     controller.explain(theirs.explain(step("OCM's agent joins OCM's hub", available(&cluster)).await))?;
     drop(controller);
+    // Their agent stops asking once the hub holds ten of its requests, which those quick renewals may have reached.
+    plane.kubectl(&["delete", "certificatesigningrequests", "--all"]).await?;
 
     plane.apply_path(binaries::repository().join("charts/registration-approver/files/policy.yaml")).await?;
     let approver = Hub::spawn_approver(&plane).await?;
