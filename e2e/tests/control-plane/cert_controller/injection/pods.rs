@@ -217,7 +217,9 @@ async fn without_the_webhook_pods_are_served_only_if_the_account_has_the_rights(
     let stored = create(&scene, &pod(&scene, "web", json!({}))).await?;
     // A Certificate that names a Pod must not wait for an answer that will never come.
     let owner = json!({ "apiVersion": "v1", "kind": "Pod", "name": "web", "uid": stored["metadata"]["uid"], "controller": true });
-    scene.create_with(json!({ "name": "by-hand", "ownerReferences": [owner] }), json!({})).await?;
+    // An API server takes up to a second to drop the admission policy of an earlier test.
+    let metadata = json!({ "name": "by-hand", "ownerReferences": [owner] });
+    eventually("no earlier policy is in force", || scene.create_with(metadata.clone(), json!({}))).await?;
     scene.revision("by-hand", 1).await?;
     assert!(controller.logs().contains("labelled Pods get no Certificates, as this account lacks rights"));
     assert!(
