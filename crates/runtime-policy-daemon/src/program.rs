@@ -13,6 +13,7 @@ use crate::flags::Flags;
 use crate::metrics::Metrics;
 use crate::pods::PodWatcher;
 use crate::policy::RuntimePolicyMgr;
+use crate::services::ServiceDirectory;
 use crate::status::StatusWriter;
 use crate::{PROGRAM, findings, node, policy, rights, status, uninstall};
 
@@ -41,8 +42,9 @@ pub(crate) async fn run(flags: &Flags, clock: Clock) -> Result<()> {
     let Some(_turn) = shutdown.run_until_cancelled(prepare).await.transpose()? else { return Ok(()) };
 
     let status = StatusWriter::new(flags, process);
-    let (manager, pods) =
-        (RuntimePolicyMgr::new(flags, process, status.clone()), Arc::new(PodWatcher::new()));
+    let pods = Arc::new(PodWatcher::new());
+    let services = ServiceDirectory::new(&pods.namespaces);
+    let manager = RuntimePolicyMgr::new(flags, process, status.clone());
     let (observations, observed) = mpsc::channel(flags.event_buffer_size as usize);
     let links = node::Links {
         policies: manager.policies(),
@@ -65,7 +67,7 @@ pub(crate) async fn run(flags: &Flags, clock: Clock) -> Result<()> {
             process.insist(|| preflight::rights(client, &needed)).await;
             process.insist(|| findings::check_crd(flags, client)).await;
         };
-        tokio::join!(manager.clone().run(), pods.follow(client, flags.node()), checks);
+        tokio::join!(manager.clone().run(), pods.follow(client, flags.node()), services.run(client), checks);
         shutdown.cancelled().await;
     };
     let work = async {

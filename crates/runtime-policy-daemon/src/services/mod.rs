@@ -1,0 +1,125 @@
+//! The Service directory: a summary of every Service and EndpointSlice of the cluster, by name and by address.
+//!
+//! It watches the cluster only while it has a [`Subscriber`], which each policy with a `network` rule is. While the
+//! API server cannot be reached, it keeps what it last saw.
+
+mod index;
+mod summary;
+#[cfg(test)]
+pub(crate) mod tests;
+mod watches;
+
+use std::collections::BTreeSet;
+use std::net::IpAddr;
+use std::sync::{Arc, Mutex, Weak};
+
+use common::{Cache, Key, lock};
+use tokio::sync::Notify;
+
+pub(crate) use self::index::{
+    AddressRole, MAX_NAMESPACE_ENTRIES, MAX_SERVICE_ADDRESSES, ServiceIndex, ServiceMatch,
+};
+pub(crate) use self::summary::{Endpoint, MAX_PORTS, ServicePort, ServiceSummary, SliceSummary};
+use self::watches::ListState;
+
+/// What has changed in the directory.
+#[derive(Clone, Copy, Debug)]
+pub(crate) enum Change<'a> {
+    /// A Service, or one of its slices.
+    Service(&'a Key),
+    /// A namespace has come or gone.
+    Namespace(&'a str),
+    NodeAddresses,
+    /// The first lists have ended, or have failed.
+    Synced,
+}
+
+/// Something that depends on the directory.
+pub(crate) trait Subscriber: Send + Sync {
+    /// Called with the directory locked, so it must be quick.
+    fn on_change(&self, change: Change<'_>, contents: &Contents);
+
+    /// The Nodes are watched only while this is true of some subscriber.
+    fn needs_node_addresses(&self) -> bool;
+}
+
+/// All that the directory knows.
+#[derive(Default)]
+pub(crate) struct Contents {
+    pub(crate) index: ServiceIndex,
+    pub(crate) namespaces: BTreeSet<String>,
+    /// The addresses at which node ports are served. `None` until the Nodes have been listed.
+    pub(crate) node_addresses: Option<BTreeSet<IpAddr>>,
+    service_list: ListState,
+    slice_list: ListState,
+    subscribers: Vec<Weak<dyn Subscriber>>,
+}
+
+impl Contents {
+    /// Why `index` is not complete yet, if it is not.
+    pub(crate) fn sync_error(&self) -> Option<&str> {
+        let waiting = || [&self.service_list, &self.slice_list].into_iter().filter(|list| !list.is_synced);
+        let failure = waiting().find_map(|list| list.failure.as_deref());
+        waiting().next().map(|_| failure.unwrap_or("the API server has not answered"))
+    }
+
+    fn subscribers(&self) -> impl Iterator<Item = Arc<dyn Subscriber>> {
+        self.subscribers.iter().filter_map(Weak::upgrade)
+    }
+
+    fn announce(&self, change: Change<'_>) {
+        if matches!(change, Change::Synced) || self.sync_error().is_none() {
+            self.subscribers().for_each(|subscriber| subscriber.on_change(change, self));
+        }
+    }
+}
+
+#[derive(Default)]
+pub(crate) struct ServiceDirectory {
+    contents: Mutex<Contents>,
+    /// Wakes the watches, to see whether they are needed.
+    demand_changed: Notify,
+}
+
+impl ServiceDirectory {
+    /// `namespaces` is the pod watcher's cache, which must not have been filled yet.
+    pub(crate) fn new<T>(namespaces: &Cache<T>) -> Arc<Self> {
+        let directory = Arc::<Self>::default();
+        let observer = directory.clone();
+        namespaces.observe(move |key, _, new| observer.set_namespace(key.name(), new.is_some()));
+        directory
+    }
+
+    /// The Services that have `address` as a cluster IP, an external IP or an endpoint. Those with a port that is, or
+    /// leads to, `port` come first. It finds none while no policy has a `network` rule.
+    pub(crate) fn services_at(&self, address: IpAddr, port: Option<u16>) -> Vec<ServiceMatch> {
+        lock(&self.contents).index.services_at(address, port)
+    }
+
+    /// No change is made or announced while `read` runs.
+    pub(crate) fn read<T>(&self, read: impl FnOnce(&Contents) -> T) -> T {
+        read(&lock(&self.contents))
+    }
+
+    /// Tells `subscriber` of each change, until it is dropped.
+    pub(crate) fn subscribe(&self, subscriber: Weak<dyn Subscriber>) {
+        let subscribers = &mut lock(&self.contents).subscribers;
+        subscribers.retain(|known| known.strong_count() > 0);
+        subscribers.push(subscriber);
+        self.check_demand();
+    }
+
+    /// Starts the watches that subscribers have come to need.
+    pub(crate) fn check_demand(&self) {
+        self.demand_changed.notify_waiters();
+    }
+
+    pub(crate) fn set_namespace(&self, name: &str, exists: bool) {
+        let mut contents = lock(&self.contents);
+        let namespaces = &mut contents.namespaces;
+        let has_changed = if exists { namespaces.insert(name.to_owned()) } else { namespaces.remove(name) };
+        if has_changed {
+            contents.announce(Change::Namespace(name));
+        }
+    }
+}
