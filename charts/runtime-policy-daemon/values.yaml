@@ -24,8 +24,11 @@ crds:
 exemptNamespaces: [kube-system]
 clusterDomain: cluster.local
 reports:
-  # Write each pod's findings to a Report.
+  # Write findings to a Report for each pod, and to one for each workload.
   enabled: true
+rbac:
+  # Let the built-in roles view, edit and admin read Reports.
+  aggregate: true
 events:
   # Also record findings and policy errors as Events. Needs reports.
   enabled: false

@@ -44,9 +44,15 @@ metadata:
 rules:
   - apiGroups: [openreports.io]
     resources: [reports]
-    verbs: [create, get, patch]
+    verbs: [create, get, list, patch, delete]
   - apiGroups: [""]
-    resources: [pods]
+    resources: [pods, namespaces]
+    verbs: [get]
+  - apiGroups: [apps]
+    resources: [daemonsets, deployments, replicasets, statefulsets]
+    verbs: [get]
+  - apiGroups: [batch]
+    resources: [cronjobs, jobs]
     verbs: [get]
 ---
 apiVersion: rbac.authorization.k8s.io/v1

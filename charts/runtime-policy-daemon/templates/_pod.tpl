@@ -6,6 +6,9 @@
 - --cluster-domain={{ .Values.clusterDomain }}
 - --reports-enabled={{ .Values.reports.enabled }}
 - --events-enabled={{ .Values.events.enabled }}
+{{- with include "runtime-policy-daemon.pendingViewRole" . }}
+- --view-role={{ . }}
+{{- end }}
 - --status-max-nodes={{ .Values.statusMaxNodes }}
 {{- with .Values.celHttpAllow }}
 - {{ print "--cel-http-allow=" (join "," .) | quote }}

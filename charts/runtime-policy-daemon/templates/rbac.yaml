@@ -17,10 +17,25 @@
 {{- if .Values.reports.enabled }}
 - apiGroups: [openreports.io]
   resources: [reports]
-  verbs: [create, get, patch]
+  verbs: [create, get, list, patch, delete]
 - apiGroups: [""]
-  resources: [pods]
+  resources: [pods, namespaces]
   verbs: [get]
+- apiGroups: [apps]
+  resources: [daemonsets, deployments, replicasets, statefulsets]
+  verbs: [get]
+- apiGroups: [batch]
+  resources: [cronjobs, jobs]
+  verbs: [get]
+{{- end }}
+{{- with include "runtime-policy-daemon.pendingViewRole" . }}
+- apiGroups: [rbac.authorization.k8s.io]
+  resources: [clusterroles]
+  resourceNames: [{{ . }}]
+  verbs: [get, patch]
+- apiGroups: [openreports.io]
+  resources: [reports]
+  verbs: [watch]
 {{- end }}
 {{- if .Values.events.enabled }}
 - apiGroups: [events.k8s.io]
@@ -30,6 +45,12 @@
 {{- range .Values.extraReadRules }}
 - {{ merge (dict "verbs" (list "get" "list")) . | toJson }}
 {{- end }}
+{{- end }}
+
+{{- define "runtime-policy-daemon.viewRules" }}
+- apiGroups: [openreports.io]
+  resources: [reports]
+  verbs: [get, list, watch]
 {{- end }}
 
 {{- /* The admission policy narrows the writes to two Leases. */}}
@@ -51,3 +72,9 @@
 {{ include "kubetrust.grant" (list . "ClusterRole" (include "runtime-policy-daemon.clusterRules" .)) }}
 ---
 {{ include "kubetrust.grant" (list . "Role" (include "runtime-policy-daemon.ownRules" .)) }}
+{{- if include "runtime-policy-daemon.aggregates" . }}
+---
+{{- $rbac := dict "aggregate" (empty (include "runtime-policy-daemon.pendingViewRole" .)) }}
+{{- $context := dict "Chart" .Chart "Release" .Release "Values" (dict "commonLabels" .Values.commonLabels "rbac" $rbac) }}
+{{ include "kubetrust.userRole" (list $context "view" (include "runtime-policy-daemon.viewRules" .)) }}
+{{- end }}

@@ -10,6 +10,8 @@ use serde::{Deserialize, Serialize};
 
 /// The API group.
 pub const GROUP: &str = "runtime.nirmata.io";
+/// The annotation that, set to `"true"` on a policy, puts command-line arguments in its results.
+pub const REPORT_ARGUMENTS: &str = "kubetrust.io/report-arguments";
 /// The most behaviors in a policy, and the most expressions in its filter.
 pub const MAX_ENTRIES: usize = 64;
 

@@ -4,7 +4,9 @@ use std::fmt;
 use std::sync::Arc;
 
 use axum::http::header::{CONTENT_TYPE, HeaderValue};
-use kube::api::{ApiResource, DeleteParams, GetParams, Patch, PatchParams, PostParams, Preconditions};
+use kube::api::{
+    ApiResource, DeleteParams, GetParams, ObjectMeta, Patch, PatchParams, PostParams, Preconditions,
+};
 use kube::core::{GroupVersionKind, Request};
 use kube::{Api, Client, Resource};
 use serde::Serialize;
@@ -94,6 +96,15 @@ impl Collection {
     /// Reads one from the API server.
     pub async fn read(&self, key: &Key) -> Result<Option<Object<Any>>, ApiError> {
         self.api(key.namespace()).get_opt(key.name()).await.attempt("read", self.describe(key))
+    }
+
+    /// Reads only the metadata of one, however large the rest is.
+    pub async fn read_metadata(&self, key: &Key) -> Result<Option<ObjectMeta>, ApiError> {
+        let request = self.requests(key).get_metadata(key.name(), &GetParams::default());
+        match raw::send::<Object<Any>>(&self.client, request).await.attempt("read", self.describe(key)) {
+            Err(error) if error.is_not_found() => Ok(None),
+            outcome => outcome.map(|object| Some(object.metadata)),
+        }
     }
 
     /// Reads some from the API server, and keeps a summary of each.

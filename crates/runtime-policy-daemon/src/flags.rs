@@ -63,6 +63,10 @@ pub(crate) struct Flags {
     #[arg(long)]
     pub(crate) events_enabled: bool,
 
+    /// A ClusterRole to aggregate to `view`, once no Report holds arguments that its policy did not ask for
+    #[arg(long, value_name = "NAME", value_parser = object_name)]
+    pub(crate) view_role: Option<String>,
+
     /// How many nodes a policy's status lists; beyond that the failing ones come first
     #[arg(long, value_name = "N", default_value_t = 200, value_parser = clap::value_parser!(u16).range(1..=1000))]
     pub(crate) status_max_nodes: u16,

@@ -4,8 +4,11 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use common::Key;
+use common::metadata::{annotation, is_dns_subdomain, is_label_value};
 use enforcer::{Behavior, Cause, Hit, Rules};
 use jiff::Timestamp;
+use k8s_openapi::apimachinery::pkg::apis::meta::v1::OwnerReference;
+use kube::api::ObjectMeta;
 use kube::core::Selector;
 
 use crate::expression::Filter;
@@ -24,6 +27,50 @@ pub(crate) struct Policy {
     pub(crate) declared: Vec<Behavior>,
 }
 
+/// Every policy that exists, with rules in force or not, by name.
+pub(crate) type PolicyCatalog = BTreeMap<String, PolicyMetadata>;
+
+#[derive(Clone, Debug, PartialEq)]
+pub(crate) struct PolicyMetadata {
+    pub(crate) uid: String,
+    pub(crate) reports_arguments: bool,
+}
+
+impl PolicyMetadata {
+    pub(crate) fn of(policy: &ObjectMeta) -> Self {
+        let reports_arguments = annotation(policy, api::runtime::REPORT_ARGUMENTS) == Some("true");
+        Self { uid: policy.uid.clone().unwrap_or_default(), reports_arguments }
+    }
+}
+
+/// An object that controls pods, directly or through another.
+#[derive(Clone, Debug, PartialEq)]
+pub(crate) struct Controller {
+    pub(crate) api_version: String,
+    pub(crate) kind: String,
+    pub(crate) name: String,
+    pub(crate) uid: String,
+}
+
+impl Controller {
+    /// `None` for a static pod's Node, and for a reference that no object could have. The API server checks little.
+    pub(crate) fn of(owner: &OwnerReference) -> Option<Self> {
+        let OwnerReference { api_version, kind, name, uid, .. } = owner;
+        let is_valid =
+            api_version.len() <= 320 && is_label_value(kind) && is_dns_subdomain(name) && is_label_value(uid);
+        (is_valid && kind != "Node").then(|| Self {
+            api_version: api_version.clone(),
+            kind: kind.clone(),
+            name: name.clone(),
+            uid: uid.clone(),
+        })
+    }
+
+    pub(crate) fn group(&self) -> &str {
+        self.api_version.split_once('/').map_or("", |(group, _)| group)
+    }
+}
+
 /// What is kept of a Pod.
 #[derive(Debug, PartialEq)]
 pub(crate) struct Pod {
@@ -34,6 +81,7 @@ pub(crate) struct Pod {
     pub(crate) labels: BTreeMap<String, String>,
     /// The kind and name of its first owner, with a Deployment in place of its ReplicaSet.
     pub(crate) owner: Option<(String, String)>,
+    pub(crate) controller: Option<Controller>,
     pub(crate) account: String,
     /// The runtime's id and the name of each container in its status, the last that ended too.
     pub(crate) containers: Vec<(String, String)>,

@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
-use common::metadata::annotation;
+use common::metadata::{annotation, controller};
 use common::{Cache, Key, Object, Selection};
 use k8s_openapi::api::core::v1;
 use kube::Client;
@@ -11,7 +11,7 @@ use serde::Deserialize;
 use serde::de::IgnoredAny;
 use tokio::sync::Notify;
 
-use crate::model::Pod;
+use crate::model::{Controller, Pod};
 
 /// A static pod's cgroup is named after this, and not after its mirror's UID.
 const CONFIG_HASH: &str = "kubernetes.io/config.hash";
@@ -121,6 +121,8 @@ fn summarise(Listed { metadata, spec, status, .. }: Listed) -> Pod {
             .filter(|hash| is_static && !hash.contains('-'))
             .map_or_else(|| uid.clone(), str::to_owned),
         owner: owner(&metadata),
+        controller: controller(metadata.owner_references.as_deref().unwrap_or_default())
+            .and_then(Controller::of),
         account: spec.service_account_name,
         containers: containers.collect(),
         is_running: metadata.deletion_timestamp.is_none() && all().any(|it| it.state.running.is_some()),

@@ -1,13 +1,16 @@
 //! A CRD for Reports, for clusters where no other software has installed one.
 
+use std::borrow::Cow;
+
 use common::Collection;
 use common::preflight::Missing;
 use k8s_openapi::apiextensions_apiserver::pkg::apis::apiextensions::v1::{
     CustomResourceColumnDefinition, CustomResourceDefinition, CustomResourceDefinitionNames,
     CustomResourceDefinitionSpec, CustomResourceDefinitionVersion, CustomResourceValidation, JSONSchemaProps,
 };
-use kube::Client;
 use kube::api::ObjectMeta;
+use kube::core::NamespaceResourceScope;
+use kube::{Client, Resource};
 
 use crate::flags::Flags;
 
@@ -15,6 +18,47 @@ pub(super) const GROUP: &str = "openreports.io";
 pub(super) const VERSION: &str = "v1alpha1";
 pub(super) const KIND: &str = "Report";
 pub(super) const PLURAL: &str = "reports";
+
+pub(super) fn reports(client: &Client) -> Collection {
+    Collection::new(client, GROUP, VERSION, KIND)
+}
+
+/// The kind Report, for lists that leave out the results.
+#[derive(Clone, Default)]
+pub(super) struct ReportMetadata(ObjectMeta);
+
+impl Resource for ReportMetadata {
+    type DynamicType = ();
+    type Scope = NamespaceResourceScope;
+
+    fn kind((): &()) -> Cow<'_, str> {
+        KIND.into()
+    }
+
+    fn group((): &()) -> Cow<'_, str> {
+        GROUP.into()
+    }
+
+    fn version((): &()) -> Cow<'_, str> {
+        VERSION.into()
+    }
+
+    fn plural((): &()) -> Cow<'_, str> {
+        PLURAL.into()
+    }
+
+    fn metadata_api() -> bool {
+        true
+    }
+
+    fn meta(&self) -> &ObjectMeta {
+        &self.0
+    }
+
+    fn meta_mut(&mut self) -> &mut ObjectMeta {
+        &mut self.0
+    }
+}
 
 /// It names no field, so that it prunes none that another writer of Reports uses.
 pub(crate) fn crd() -> CustomResourceDefinition {
@@ -67,7 +111,7 @@ pub(crate) fn crd() -> CustomResourceDefinition {
 
 /// Passes when Reports are off.
 pub(crate) async fn check_crd(flags: &Flags, client: &Client) -> anyhow::Result<()> {
-    if flags.reports_enabled && !Collection::new(client, GROUP, VERSION, KIND).is_served().await? {
+    if flags.reports_enabled && !reports(client).is_served().await? {
         return Err(Missing::Crd { name: format!("{PLURAL}.{GROUP}"), program: crate::PROGRAM }.into());
     }
     Ok(())

@@ -7,7 +7,7 @@ use jiff::Timestamp;
 use serde_json::{Value, json};
 
 use super::redaction::{MAX_CHARACTERS, cap, sanitise};
-use crate::model::{Objection, Observation, Pod, Policy, event_kind};
+use crate::model::{Controller, Objection, Observation, Pod, Policy, event_kind};
 
 /// In place of a path that the kernel could not read.
 const UNREADABLE: &str = "(unreadable)";
@@ -23,6 +23,7 @@ pub(super) struct Subject {
     pub(super) uid: String,
     pub(super) owner: String,
     pub(super) account: String,
+    pub(super) controller: Option<Controller>,
 }
 
 impl Subject {
@@ -31,7 +32,18 @@ impl Subject {
         let name = |name: &str| if is_dns_subdomain(name) { name.to_owned() } else { sanitise(name) };
         let owner = pod.owner.as_ref().map(|it| format!("{}/{}", sanitise(&it.0), name(&it.1)));
         let owner = cap(owner.unwrap_or_default(), MAX_CHARACTERS);
-        Self { key: pod.key.clone(), uid: pod.uid.clone(), owner, account: pod.account.clone() }
+        Self {
+            key: pod.key.clone(),
+            uid: pod.uid.clone(),
+            owner,
+            account: pod.account.clone(),
+            controller: pod.controller.clone(),
+        }
+    }
+
+    pub(super) fn as_owner(&self) -> Controller {
+        let (name, uid) = (self.key.name().to_owned(), self.uid.clone());
+        Controller { api_version: "v1".to_owned(), kind: "Pod".to_owned(), name, uid }
     }
 
     pub(super) fn reference(&self) -> Value {
@@ -44,6 +56,9 @@ impl Subject {
 #[derive(Clone, Debug, PartialEq)]
 pub(super) struct Finding {
     pub(super) fingerprint: Fingerprint,
+    /// The same as the fingerprint, but for any pod.
+    pub(super) identity: Fingerprint,
+    pub(super) pod: Key,
     pub(super) policy: String,
     pub(super) policy_uid: String,
     pub(super) behavior: Behavior,
@@ -85,10 +100,14 @@ impl Finding {
                 name.clone()
             }
         };
-        let parts =
-            [&policy.uid, &seen.pod.uid, behavior.name(), &target, host, &address, &hit.comm, question];
+        let hash = |pod: &str| {
+            let parts = [&policy.uid, pod, behavior.name(), &target, host, &address, &hit.comm, question];
+            pki::sha256(parts.map(|part| format!("{}:{part}", part.len())).concat().as_bytes())
+        };
         Self {
-            fingerprint: pki::sha256(parts.map(|part| format!("{}:{part}", part.len())).concat().as_bytes()),
+            fingerprint: hash(&seen.pod.uid),
+            identity: hash(""),
+            pod: seen.pod.key.clone(),
             policy: policy.name.clone(),
             policy_uid: policy.uid.clone(),
             behavior,

@@ -1,12 +1,14 @@
 //! Turns observations into findings, and those into Reports, Events and metrics.
 //!
 //! An objection passes its policy's filter in [`screening`], becomes a [`finding`], and waits in the
-//! [`ledger`]. The [`writer`] adds it to what the pod's [`report`] already holds, and tells [`events`].
+//! [`ledger`]. The [`writer`] adds it to what the pod's [`report`] already holds, and tells [`events`]. It then
+//! adds it to the Report of the pod's [`workload`]. The elected daemon's [`sweeper`] removes what must not stay.
 //!
 //! What must stay true:
 //!
 //! - The Report is the only store of counts. Memory holds what is not written yet, within bounds.
 //! - Whatever a pod can choose passes through [`redaction`] before it leaves.
+//! - Arguments leave only for a policy that asks for them.
 //! - What is given up is counted.
 
 mod crd;
@@ -16,8 +18,11 @@ mod ledger;
 mod redaction;
 mod report;
 mod screening;
+mod sweeper;
 #[cfg(test)]
 mod tests;
+mod view_role;
+mod workload;
 mod writer;
 
 use std::collections::HashSet;
@@ -27,7 +32,7 @@ use std::time::Duration;
 use common::lock;
 use common::preflight::Right;
 use common::process::Process;
-use k8s_openapi::api::core::v1::Pod;
+use k8s_openapi::api::core::v1::{Namespace, Pod};
 use k8s_openapi::api::events::v1::Event;
 use prometheus_client::metrics::counter::Counter;
 use prometheus_client::metrics::family::Family;
@@ -38,14 +43,16 @@ use tracing::warn;
 
 pub(crate) use self::crd::{check_crd, crd};
 use self::finding::{Finding, Subject};
-use self::ledger::Ledger;
+use self::ledger::{Ledger, Stage};
 pub(crate) use self::redaction::{redact, sanitise};
 use self::screening::{Candidate, Screening};
+pub(crate) use self::sweeper::run as sweep;
+use self::workload::Workloads;
 use self::writer::Writer;
 use crate::expression::Verdict;
 use crate::flags::Flags;
 use crate::metrics::{Metrics, PolicyLabels};
-use crate::model::{Observation, Policy};
+use crate::model::{Observation, Policy, PolicyCatalog};
 
 /// What Reports and Events give as their source.
 const SOURCE: &str = "kyverno-runtime";
@@ -55,11 +62,13 @@ const FILTER_PATIENCE: Duration = Duration::from_secs(3);
 
 pub(crate) fn rights(flags: &Flags) -> Vec<Right> {
     let reports = [
-        Right::to_resource(crd::GROUP, crd::PLURAL, &["get", "create", "patch"]),
+        Right::to_resource(crd::GROUP, crd::PLURAL, &["get", "list", "create", "patch", "delete"]),
         Right::to::<Pod>(&["get"]),
+        Right::to::<Namespace>(&["get"]),
     ];
+    let reports = reports.into_iter().chain(workload::rights()).chain(view_role::rights(flags));
     let events = flags.events_enabled.then(|| Right::to::<Event>(&["create", "patch"]));
-    reports.into_iter().filter(|_| flags.reports_enabled).chain(events).collect()
+    reports.filter(|_| flags.reports_enabled).chain(events).collect()
 }
 
 /// Runs until `observed` is closed, which follows shutdown, and then writes what is left.
@@ -68,8 +77,10 @@ pub(crate) async fn run(
     process: &Process,
     observed: mpsc::Receiver<Observation>,
     policies: watch::Receiver<Vec<Arc<Policy>>>,
+    catalog: watch::Receiver<PolicyCatalog>,
     metrics: Metrics,
 ) {
+    let workloads = Workloads::new(&process.client);
     let (ledger, ended) = (Mutex::new(Ledger::new(metrics.clone())), CancellationToken::new());
     let (events, sending) = events::Queue::new(process, flags.node());
     let intake = Intake::new(flags.node(), flags.reports_enabled.then_some(&ledger), &metrics);
@@ -79,7 +90,14 @@ pub(crate) async fn run(
     };
     let writing = async {
         let events = flags.events_enabled.then_some(events);
-        let writer = Writer { client: &process.client, node: flags.node(), metrics: &metrics, events };
+        let writer = Writer {
+            client: &process.client,
+            node: flags.node(),
+            metrics: &metrics,
+            events,
+            catalog,
+            workloads: &workloads,
+        };
         let mut ticks = interval_at(Instant::now() + WRITE_INTERVAL, WRITE_INTERVAL);
         ticks.set_missed_tick_behavior(MissedTickBehavior::Delay);
         while ended.run_until_cancelled(ticks.tick()).await.is_some() {
@@ -160,7 +178,7 @@ impl<'a> Intake<'a> {
         let label = ("behavior", seen.hit.target.behavior().name().to_owned());
         self.count(&self.metrics.findings, candidate, label, seen.hit.count);
         if let Some(ledger) = self.ledger {
-            lock(ledger).add(&Subject::of(&seen.pod), Finding::new(seen, objection));
+            lock(ledger).add(Stage::Pod, &Subject::of(&seen.pod), Finding::new(seen, objection));
         }
     }
 

@@ -1,21 +1,23 @@
-//! Adds the ledger's findings to the Reports in the cluster.
+//! Adds the ledger's findings to the Reports in the cluster: first to their pod's, and then to their workload's.
 
 use std::sync::Mutex;
 use std::time::Duration;
 
-use common::{ApiError, Attempt, Collection, Key, Object, lock};
+use common::{ApiError, Attempt, Collection, Key, lock};
 use futures::stream::{self, StreamExt};
-use k8s_openapi::api::core::v1::Pod;
+use k8s_openapi::api::core::v1::{Namespace, Pod};
 use kube::Client;
-use serde::de::IgnoredAny;
+use tokio::sync::watch;
 use tokio::time::timeout;
 use tracing::warn;
 
 use super::finding::Subject;
-use super::ledger::{Ledger, Unwritten};
-use super::report::{self, Report, Stored};
+use super::ledger::{BatchKey, Ledger, Stage, Unwritten};
+use super::report::{Report, Scope, Stored};
+use super::workload::Workloads;
 use super::{crd, events, sanitise};
 use crate::metrics::Metrics;
+use crate::model::PolicyCatalog;
 
 /// A full Report takes about 2 MiB while it is rewritten.
 const CONCURRENCY: usize = 3;
@@ -27,93 +29,137 @@ pub(super) struct Writer<'a> {
     pub(super) node: &'a str,
     pub(super) metrics: &'a Metrics,
     pub(super) events: Option<events::Queue>,
+    pub(super) catalog: watch::Receiver<PolicyCatalog>,
+    pub(super) workloads: &'a Workloads,
 }
 
 enum Outcome {
     /// With each finding's count in the Report.
     Written(Vec<u64>),
-    PodDeleted,
-    Foreign,
+    /// What the Report would be about has been deleted.
+    OwnerDeleted,
+    /// The pods' controller was deleted before its workload could be found.
+    NoWorkload,
+    /// The Report's name is taken.
+    Foreign(Key),
+    /// Other nodes kept writing it.
+    Contended,
 }
 
 impl Writer<'_> {
     pub(super) async fn write_all(&self, ledger: &Mutex<Ledger>) {
-        let pods = lock(ledger).pods();
-        let writes = stream::iter(pods).map(|uid| self.settle(uid, ledger)).buffer_unordered(CONCURRENCY);
-        let faults: Vec<_> = writes.filter_map(std::future::ready).collect().await;
-        if let Some(first) = faults.first() {
-            warn!(reports = faults.len(), "{}", sanitise(first));
+        for stage in Stage::ALL {
+            let batches = lock(ledger).batches(stage);
+            let writes =
+                stream::iter(batches).map(|key| self.settle(key, ledger)).buffer_unordered(CONCURRENCY);
+            let faults: Vec<_> = writes.filter_map(std::future::ready).collect().await;
+            if let Some(first) = faults.first() {
+                warn!(reports = faults.len(), "{}", sanitise(first));
+            }
         }
     }
 
     /// Gives what went wrong, if anything.
-    async fn settle(&self, uid: String, ledger: &Mutex<Ledger>) -> Option<String> {
-        let unwritten = lock(ledger).take(&uid)?;
-        let key = Key::new(unwritten.pod.key.namespace(), &report::name(unwritten.pod.key.name()));
-        let write = async {
-            match self.write(&key, &unwritten).await {
-                // Someone else has written or deleted it since it was read.
-                Err(error) if error.is_conflict() || error.is_not_found() => {
-                    self.write(&key, &unwritten).await
-                }
-                outcome => outcome,
-            }
-        };
-        let outcome = match timeout(DEADLINE, write).await {
+    async fn settle(&self, key: BatchKey, ledger: &Mutex<Ledger>) -> Option<String> {
+        let mut unwritten = lock(ledger).take(&key)?;
+        unwritten.conform(&self.catalog.borrow());
+        if unwritten.findings.is_empty() {
+            return None;
+        }
+        let stage = unwritten.stage;
+        let outcome = match timeout(DEADLINE, self.write(&unwritten)).await {
             Ok(outcome) => outcome.map_err(|error| error.to_string()),
-            Err(_) => Err(format!("cannot write Report {key}: no reply")),
+            Err(_) => Err(format!("cannot write the findings of pod {}: no reply", unwritten.pod.key)),
         };
         let lose = |reason| {
-            unwritten.findings.values().for_each(|it| self.metrics.lose(it.behavior, reason, it.count))
+            unwritten.findings.values().for_each(|it| self.metrics.lose(it.behavior, reason, it.count));
+            None
         };
-        let (result, fault) = match outcome {
+        let workload = (stage == Stage::Pod && unwritten.pod.controller.is_some()).then_some(Stage::Workload);
+        let (result, next, fault) = match outcome {
             Ok(Outcome::Written(totals)) => {
-                self.events.iter().for_each(|events| events.offer(&unwritten, &totals));
-                ("ok", None)
+                if let (Stage::Pod, Some(events)) = (stage, &self.events) {
+                    events.offer(&unwritten, &totals);
+                }
+                ("ok", workload, None)
             }
-            Ok(Outcome::PodDeleted) => {
-                lose("pod_deleted");
-                ("skipped", None)
+            Ok(Outcome::OwnerDeleted) if stage == Stage::Pod => {
+                ("skipped", workload.or(Some(Stage::DeletedPods)), None)
             }
-            Ok(Outcome::Foreign) => {
-                lose("foreign_report");
-                (
-                    "skipped",
-                    Some(format!("Report {key} is not this pod's; delete it to see the pod's findings")),
-                )
+            Ok(Outcome::OwnerDeleted) => ("skipped", lose("pod_deleted"), None),
+            Ok(Outcome::NoWorkload) => ("skipped", Some(Stage::DeletedPods), None),
+            Ok(Outcome::Foreign(key)) => {
+                let fault = format!(
+                    "Report {key} is somebody else's; delete it to see the findings that belong there"
+                );
+                ("skipped", workload.or_else(|| lose("foreign_report")), Some(fault))
             }
-            Err(fault) => {
-                lock(ledger).restore(unwritten);
-                ("error", Some(fault))
-            }
+            Ok(Outcome::Contended) => ("skipped", Some(stage), None),
+            Err(fault) => ("error", Some(stage), Some(fault)),
         };
+        if let Some(stage) = next {
+            lock(ledger).restore(Unwritten { stage, ..unwritten });
+        }
         self.metrics.report_writes.get_or_create(&[("result", result)]).inc();
         fault
     }
 
-    async fn write(&self, key: &Key, unwritten: &Unwritten) -> Result<Outcome, ApiError> {
-        let (pod, reports) =
-            (&unwritten.pod, Collection::new(self.client, crd::GROUP, crd::VERSION, crd::KIND));
-        let stored =
-            reports.read_text(key).await?.map_or(Ok(Stored::Missing), |text| Stored::parse(&text, pod));
-        let stored = stored.map_err(kube::Error::SerdeError).attempt("read Report", key)?;
+    async fn write(&self, unwritten: &Unwritten) -> Result<Outcome, ApiError> {
+        let pod = &unwritten.pod;
+        let scope = match (unwritten.stage, &pod.controller) {
+            (Stage::Pod, _) => Scope::Pod,
+            (Stage::Workload, Some(parent)) => match self.workloads.above(pod.key.namespace(), parent).await?
+            {
+                Some(workload) => Scope::Workload(workload),
+                None => return Ok(Outcome::NoWorkload),
+            },
+            (Stage::Workload, None) | (Stage::DeletedPods, _) => Scope::DeletedPods,
+        };
+        match self.write_once(&scope, unwritten).await {
+            // Someone else has written or deleted it since it was read.
+            Err(error) if error.is_conflict() || error.is_not_found() => {}
+            outcome => return outcome,
+        }
+        match self.write_once(&scope, unwritten).await {
+            Err(error) if error.is_conflict() && scope != Scope::Pod => Ok(Outcome::Contended),
+            outcome => outcome,
+        }
+    }
+
+    async fn write_once(&self, scope: &Scope, unwritten: &Unwritten) -> Result<Outcome, ApiError> {
+        let (pod, reports) = (&unwritten.pod, crd::reports(self.client));
+        let key = scope.key(pod);
+        let text = reports.read_text(&key).await?;
+        let stored = text.map_or(Ok(Stored::Missing), |text| Stored::parse(&text, scope, pod));
+        let stored = stored.map_err(kube::Error::SerdeError).attempt("read Report", &key)?;
         match stored {
-            Stored::Foreign => return Ok(Outcome::Foreign),
-            Stored::Missing | Stored::Namesake { .. } if !self.exists(pod).await? => {
-                return Ok(Outcome::PodDeleted);
+            Stored::Foreign => return Ok(Outcome::Foreign(key)),
+            Stored::Missing | Stored::Namesake(_) if !self.exists(scope, pod).await? => {
+                return Ok(Outcome::OwnerDeleted);
             }
             _ => {}
         }
         let is_new = stored == Stored::Missing;
-        let mut report = Report::new(stored, unwritten, self.node);
+        let mut report = Report::new(stored, scope, unwritten, self.node);
         let totals = std::mem::take(&mut report.totals);
-        reports.write_large(key, is_new, report).await?;
+        reports.write_large(&key, is_new, report).await?;
         Ok(Outcome::Written(totals))
     }
 
     /// Asked of the API server, since a successor on another node is not in this daemon's cache.
-    async fn exists(&self, pod: &Subject) -> Result<bool, ApiError> {
-        let live = Object::<Pod, IgnoredAny, IgnoredAny>::read(self.client, &pod.key).await?;
-        Ok(live.is_some_and(|live| live.metadata.uid.as_ref() == Some(&pod.uid)))
+    async fn exists(&self, scope: &Scope, pod: &Subject) -> Result<bool, ApiError> {
+        let namespace = pod.key.namespace();
+        match scope {
+            Scope::Pod => {
+                let live = Collection::of::<Pod>(self.client).read_metadata(&pod.key).await?;
+                Ok(live.is_some_and(|live| live.uid.as_ref() == Some(&pod.uid)))
+            }
+            Scope::Workload(workload) => self.workloads.exists(namespace, workload).await,
+            Scope::DeletedPods => {
+                let live =
+                    Collection::of::<Namespace>(self.client).read_metadata(&Key::global(namespace)).await?;
+                Ok(live.is_some_and(|live| live.deletion_timestamp.is_none()))
+            }
+        }
     }
 }

@@ -40,7 +40,7 @@ use self::saved::Store;
 use self::services::{Interest, Resolver, ServiceChangeNotifier};
 use crate::expression::Engine;
 use crate::flags::Flags;
-use crate::model::Policy;
+use crate::model::{Policy, PolicyCatalog, PolicyMetadata};
 use crate::status::StatusWriter;
 use crate::{PROGRAM, uninstall};
 
@@ -78,6 +78,7 @@ pub(crate) struct RuntimePolicyMgr {
     /// By UID.
     keepers: Arc<Mutex<BTreeMap<String, Handle>>>,
     policies: watch::Sender<Vec<Arc<Policy>>>,
+    catalog: watch::Sender<PolicyCatalog>,
     is_synced: watch::Sender<bool>,
     /// Whether no earlier daemon has left rules here, as after a reboot.
     is_fresh: bool,
@@ -106,15 +107,31 @@ impl RuntimePolicyMgr {
                 notify.notify_one();
             }
         });
-        let (policies, is_synced) = Default::default();
+        let (policies, catalog, is_synced) = Default::default();
         // Rules that could not be saved are in the kernel all the same.
         let is_fresh = is_empty(&context.store.0) && is_empty(&flags.pin_dir);
-        Arc::new(Self { client, status, context, stored, changed, keepers, policies, is_synced, is_fresh })
+        Arc::new(Self {
+            client,
+            status,
+            context,
+            stored,
+            changed,
+            keepers,
+            policies,
+            catalog,
+            is_synced,
+            is_fresh,
+        })
     }
 
     /// The policies that have rules in force, by name. Sent only when something in it really changed.
     pub(crate) fn policies(&self) -> watch::Receiver<Vec<Arc<Policy>>> {
         self.policies.subscribe()
+    }
+
+    /// Every policy that exists. One is listed here before its rules are published.
+    pub(crate) fn catalog(&self) -> watch::Receiver<PolicyCatalog> {
+        self.catalog.subscribe()
     }
 
     /// Waits until `policies` is complete, or on a fresh node lacks only slow ones; says why at once while the first
@@ -137,6 +154,9 @@ impl RuntimePolicyMgr {
     /// A write of status or metadata gives the same `Arc` again.
     fn summarise(&self, Listed { metadata, spec, .. }: Listed) -> Arc<Stored> {
         let key = Key::of(&metadata);
+        let entry = PolicyMetadata::of(&metadata);
+        self.catalog
+            .send_if_modified(|catalog| catalog.insert(key.name().to_owned(), entry.clone()) != Some(entry));
         let (uid, generation) = (metadata.uid.unwrap_or_default(), metadata.generation.unwrap_or_default());
         if let Some(known) = self.stored.get(&key).filter(|it| it.uid == uid && it.generation == generation) {
             return Arc::clone(&known);
@@ -181,6 +201,10 @@ impl RuntimePolicyMgr {
 
     /// Gives each policy a keeper that knows its latest generation, and dismisses the others.
     fn assign(&self, tasks: &mut JoinSet<()>, news: &mpsc::UnboundedSender<News>) {
+        // `summarise` adds to the catalog, and runs in the same task as this.
+        self.catalog.send_if_modified(|catalog| {
+            catalog.extract_if(.., |name, _| self.stored.get(&Key::global(name)).is_none()).count() > 0
+        });
         let all = self.stored.all();
         let stored: BTreeMap<&str, &Arc<Stored>> =
             all.iter().map(|(_, it)| (it.uid.as_str(), &**it)).collect();

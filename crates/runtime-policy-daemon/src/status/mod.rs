@@ -23,10 +23,17 @@ pub(crate) use self::writer::{PolicyEvent, StatusWriter};
 use crate::PROGRAM;
 use crate::flags::Flags;
 
-/// The election and the leader's work, until shutdown. Through it `writer` learns the cluster's size.
-pub(crate) async fn lead(flags: &Flags, process: &Process, writer: &StatusWriter) {
+/// The election and the leader's work, with `other_work` beside it, until shutdown. Through it `writer` learns the
+/// cluster's size.
+pub(crate) async fn lead<F: Future<Output = ()>>(
+    flags: &Flags,
+    process: &Process,
+    writer: &StatusWriter,
+    other_work: impl Fn() -> F,
+) {
     let term = || async {
-        process.shutdown.run_until_cancelled(leader::run(flags, process, &writer.nodes)).await;
+        let work = futures::future::join(leader::run(flags, process, &writer.nodes), other_work());
+        process.shutdown.run_until_cancelled(work).await;
     };
     lease::lead_among(process, Some(PROGRAM), &writer.nodes, term).await;
 }

@@ -7,8 +7,10 @@ use jiff::Timestamp;
 use serde::de::{IgnoredAny, SeqAccess, Visitor};
 use serde::{Deserialize, Deserializer, Serialize};
 
+use super::Scope;
 use crate::findings::SOURCE;
 use crate::findings::finding::{Finding, Subject, fill};
+use crate::model::{Controller, PolicyCatalog};
 
 /// Reads the first `N` items of a list. A tenant can edit a Report, and an empty item is 200 times its text.
 pub(super) fn first<'de, D: Deserializer<'de>, T: Deserialize<'de>, const N: usize>(
@@ -40,7 +42,7 @@ pub(super) fn first<'de, D: Deserializer<'de>, T: Deserialize<'de>, const N: usi
 #[serde(default)]
 pub(in crate::findings) struct Entry {
     source: String,
-    policy: String,
+    pub(super) policy: String,
     rule: String,
     category: String,
     pub(super) result: String,
@@ -55,18 +57,33 @@ pub(in crate::findings) struct Entry {
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Deserialize, Serialize)]
 #[serde(default)]
 pub(super) struct Instant {
-    seconds: i64,
+    pub(super) seconds: i64,
     nanos: i32,
 }
 
 #[derive(Debug, Default, PartialEq, Deserialize, Serialize)]
 #[serde(default, rename_all = "camelCase")]
-struct Reference {
+pub(super) struct Reference {
     api_version: String,
     kind: String,
     namespace: String,
     name: String,
     uid: String,
+}
+
+impl Reference {
+    pub(super) fn new(namespace: &str, Controller { api_version, kind, name, uid }: Controller) -> Self {
+        Self { api_version, kind, namespace: namespace.to_owned(), name, uid }
+    }
+}
+
+/// How a result stands with the policies that exist now.
+#[derive(Clone, Copy, PartialEq)]
+pub(super) enum Conformity {
+    Conforms,
+    /// It has arguments that its policy does not ask for, or lacks its policy's UID.
+    NeedsEdit,
+    PolicyDeleted,
 }
 
 /// Strings that are left out when empty. A map of them would take twice the memory.
@@ -84,11 +101,11 @@ properties! {
     fingerprint: "fingerprint", count: "count", first: "firstTimestamp", last: "lastTimestamp",
     enforced: "enforced", behavior: "behavior", target: "target", node: "node", container: "container",
     owner: "owner", account: "serviceAccount", address: "destIP", host: "destHost", question: "dnsName",
-    comm: "comm", argv: "argv"
+    comm: "comm", argv: "argv", pod: "pod", policy_uid: "policyUID"
 }
 
 impl Entry {
-    pub(super) fn new(finding: &Finding, pod: &Subject, node: &str) -> Self {
+    pub(super) fn new(finding: &Finding, scope: &Scope, pod: &Subject, node: &str) -> Self {
         let is_dns = finding.behavior == Behavior::Dns;
         // Of one width, so that the order of the text is that of the times.
         let time = |time: Timestamp| format!("{time:.0}");
@@ -101,9 +118,9 @@ impl Entry {
             scored: true,
             message: finding.message(),
             timestamp: Instant { seconds: finding.last.as_second(), nanos: finding.last.subsec_nanosecond() },
-            resources: Reference::deserialize(pod.reference()).into_iter().collect(),
+            resources: vec![scope.resource(pod)],
             properties: Properties {
-                fingerprint: pki::hex(&finding.fingerprint),
+                fingerprint: pki::hex(&scope.fingerprint(finding, pod)),
                 count: finding.count.to_string(),
                 first: time(finding.first),
                 last: time(finding.last),
@@ -119,12 +136,49 @@ impl Entry {
                 question: if is_dns { finding.target.clone() } else { String::new() },
                 comm: finding.comm.clone(),
                 argv: finding.argv.clone(),
+                pod: finding.pod.name().to_owned(),
+                policy_uid: finding.policy_uid.clone(),
             },
         }
     }
 
     pub(super) fn fingerprint(&self) -> &str {
         &self.properties.fingerprint
+    }
+
+    /// Empty in what version 0.2.0 wrote.
+    pub(super) fn policy_uid(&self) -> &str {
+        &self.properties.policy_uid
+    }
+
+    pub(super) fn has_arguments(&self) -> bool {
+        !self.properties.argv.is_empty()
+    }
+
+    /// Version 0.2.0 wrote arguments without being asked.
+    pub(super) fn drop_unrequested_arguments(&mut self) {
+        if self.policy_uid().is_empty() {
+            self.properties.argv.clear();
+        }
+    }
+
+    pub(super) fn conformity(&self, policies: &PolicyCatalog) -> Conformity {
+        match policies.get(&self.policy) {
+            Some(_) if self.policy_uid().is_empty() => Conformity::NeedsEdit,
+            Some(policy) if policy.uid != self.policy_uid() => Conformity::PolicyDeleted,
+            Some(policy) if self.has_arguments() && !policy.reports_arguments => Conformity::NeedsEdit,
+            Some(_) => Conformity::Conforms,
+            None => Conformity::PolicyDeleted,
+        }
+    }
+
+    /// Makes the edit that [`Conformity::NeedsEdit`] calls for.
+    pub(super) fn conform(&mut self, policies: &PolicyCatalog) {
+        if let (Conformity::NeedsEdit, Some(policy)) = (self.conformity(policies), policies.get(&self.policy))
+        {
+            self.properties.argv.clear();
+            self.properties.policy_uid.clone_from(&policy.uid);
+        }
     }
 
     /// Its place in a Report.

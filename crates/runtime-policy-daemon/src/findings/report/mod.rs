@@ -1,90 +1,94 @@
-//! A pod's Report: whose a stored one is, and what it becomes with more findings.
+//! A Report: whose a stored one is, and what it becomes with more findings.
 
+mod digest;
 mod entry;
+mod pruning;
+mod scope;
 
 use std::cmp::Reverse;
 use std::collections::HashMap;
 
-use common::metadata::{label, name_stem};
+use common::metadata::name_stem;
 use common::vouched_metadata;
 use kube::api::ObjectMeta;
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
+pub(super) use self::digest::needs_sweep;
+use self::digest::{DIGEST, Digest};
 use self::entry::{Entry, first};
+pub(super) use self::pruning::{Candidate, Pruning};
+use self::scope::Claim;
+pub(super) use self::scope::Scope;
 use super::finding::Subject;
 use super::ledger::Unwritten;
 use super::{SOURCE, crd};
+use crate::model::Controller;
 
 pub(super) const MAX_RESULTS: usize = 500;
 /// etcd takes 1.5 MiB. Only results full of escapes or wide characters come near.
 const MAX_RESULT_BYTES: usize = 1 << 20;
 /// Of a label's value, and of a Report's name so that it can be one.
 const MAX_NAME_BYTES: usize = 63;
-const NAME_HASH_BYTES: usize = 8;
 
-const MANAGED_BY: &str = "app.kubernetes.io/managed-by";
+pub(super) const MANAGED_BY: &str = "app.kubernetes.io/managed-by";
+const SCOPE: &str = "kubetrust.io/report-scope";
+const WORKLOAD_UID: &str = "kubetrust.io/workload-uid";
 const NODE: &str = "runtime.nirmata.io/node";
 const POD_UID: &str = "runtime.nirmata.io/pod-uid";
 const TRUNCATED: &str = "runtime.nirmata.io/truncated-results";
 
-pub(super) fn name(pod: &str) -> String {
-    let name = format!("{SOURCE}-{pod}");
-    if name.len() <= MAX_NAME_BYTES {
-        return name;
-    }
-    let hash = pki::hex(&pki::sha256(name.as_bytes())[..NAME_HASH_BYTES]);
-    format!("{}-{hash}", name_stem(&name, MAX_NAME_BYTES - 1 - hash.len()))
-}
-
-/// What stands under the name of a pod's Report.
+/// What stands under the name of a Report.
 #[derive(Debug, PartialEq)]
 pub(super) enum Stored {
     Missing,
-    /// Another program's, or that of another pod whose name gives the same.
+    /// Another program's, or that of another owner whose name gives the same.
     Foreign,
-    /// That of an earlier or a later pod of this name.
-    Namesake {
-        version: String,
-    },
-    Own {
-        version: String,
-        results: Vec<Entry>,
-    },
+    /// That of an earlier or a later owner of this name.
+    Namesake(Revision),
+    Own(Revision, Vec<Entry>),
+}
+
+#[derive(Debug, Default, PartialEq)]
+pub(super) struct Revision {
+    resource_version: String,
+    generation: i64,
 }
 
 impl Stored {
-    /// Results that were edited into another shape are given up, and do not stand in the way of new ones.
-    pub(super) fn parse(text: &str, pod: &Subject) -> serde_json::Result<Self> {
-        #[derive(Deserialize)]
-        struct Head {
-            #[serde(deserialize_with = "vouched_metadata")]
-            metadata: ObjectMeta,
-        }
-        #[derive(Deserialize)]
-        struct Body {
-            /// One too many, so that the Report is marked as truncated.
-            #[serde(deserialize_with = "first::<_, _, { MAX_RESULTS + 1 }>")]
-            results: Vec<Entry>,
-        }
-        let Head { metadata } = serde_json::from_str(text)?;
-        let version = metadata.resource_version.clone().unwrap_or_default();
-        let is_anothers = metadata
-            .owner_references
-            .iter()
-            .flatten()
-            .any(|it| it.kind == "Pod" && it.name != pod.key.name());
-        Ok(if label(&metadata, MANAGED_BY) != Some(SOURCE) || is_anothers {
-            Self::Foreign
-        } else if label(&metadata, POD_UID) == Some(&pod.uid) {
-            Self::Own {
-                version,
-                results: serde_json::from_str(text).map_or_else(|_| Vec::new(), |it: Body| it.results),
-            }
-        } else {
-            Self::Namesake { version }
+    pub(super) fn parse(text: &str, scope: &Scope, pod: &Subject) -> serde_json::Result<Self> {
+        let metadata = read_metadata(text)?;
+        let claim = scope.claim(&metadata, pod);
+        let revision = Revision {
+            resource_version: metadata.resource_version.unwrap_or_default(),
+            generation: metadata.generation.unwrap_or_default(),
+        };
+        Ok(match claim {
+            Claim::Foreign => Self::Foreign,
+            Claim::Namesake => Self::Namesake(revision),
+            Claim::Own => Self::Own(revision, read_results(text)),
         })
     }
+}
+
+fn read_metadata(text: &str) -> serde_json::Result<ObjectMeta> {
+    #[derive(Deserialize)]
+    struct Head {
+        #[serde(deserialize_with = "vouched_metadata")]
+        metadata: ObjectMeta,
+    }
+    serde_json::from_str(text).map(|head: Head| head.metadata)
+}
+
+/// Results that were edited into another shape are given up, and do not stand in the way of new ones.
+fn read_results(text: &str) -> Vec<Entry> {
+    #[derive(Deserialize)]
+    struct Body {
+        /// One too many, so that the Report is marked as truncated.
+        #[serde(deserialize_with = "first::<_, _, { MAX_RESULTS + 1 }>")]
+        results: Vec<Entry>,
+    }
+    serde_json::from_str(text).map_or_else(|_| Vec::new(), |body: Body| body.results)
 }
 
 /// A whole Report to create, or a merge patch to the stored one, which keeps others' labels and annotations.
@@ -104,31 +108,24 @@ pub(super) struct Report {
 }
 
 impl Report {
-    pub(super) fn new(
-        stored: Stored,
-        Unwritten { pod, findings, is_truncated }: &Unwritten,
-        node: &str,
-    ) -> Self {
-        let mut metadata = json!({
-            "name": name(pod.key.name()),
-            "namespace": pod.key.namespace(),
-            "labels": { MANAGED_BY: SOURCE, NODE: name_stem(node, MAX_NAME_BYTES), POD_UID: pod.uid },
-            "ownerReferences": [{ "apiVersion": "v1", "kind": "Pod", "name": pod.key.name(), "uid": pod.uid }],
-        });
+    pub(super) fn new(stored: Stored, scope: &Scope, unwritten: &Unwritten, node: &str) -> Self {
+        let Unwritten { pod, findings, is_truncated, .. } = unwritten;
+        let mut metadata = new_metadata(scope, pod, node);
+        let (revision, earlier) = match stored {
+            Stored::Missing | Stored::Foreign => (None, Vec::new()),
+            Stored::Namesake(revision) => {
+                metadata["annotations"][TRUNCATED] = Value::Null;
+                (Some(revision), Vec::new())
+            }
+            Stored::Own(revision, results) => (Some(revision), results),
+        };
         let mut known = HashMap::new();
-        match stored {
-            Stored::Missing | Stored::Foreign => {}
-            Stored::Namesake { version } => {
-                (metadata["resourceVersion"], metadata["annotations"]) =
-                    (version.into(), json!({ TRUNCATED: null }));
-            }
-            Stored::Own { version, results } => {
-                metadata["resourceVersion"] = version.into();
-                let ours = results.into_iter().filter(|it| !it.fingerprint().is_empty());
-                known.extend(ours.map(|it| (it.fingerprint().to_owned(), it)));
-            }
+        for mut entry in earlier.into_iter().filter(|entry| !entry.fingerprint().is_empty()) {
+            entry.drop_unrequested_arguments();
+            known.insert(entry.fingerprint().to_owned(), entry);
         }
-        let mut results: Vec<_> = findings.values().map(|finding| Entry::new(finding, pod, node)).collect();
+        let mut results: Vec<_> =
+            findings.values().map(|finding| Entry::new(finding, scope, pod, node)).collect();
         for entry in &mut results {
             if let Some(earlier) = known.remove(entry.fingerprint()) {
                 entry.continue_from(earlier);
@@ -137,21 +134,51 @@ impl Report {
         let totals = results.iter().map(Entry::count).collect();
         results.extend(known.into_values());
         if keep_latest(&mut results) || *is_truncated {
-            metadata["annotations"] = json!({ TRUNCATED: "true" });
+            metadata["annotations"][TRUNCATED] = "true".into();
         }
         results.sort_unstable_by(|a, b| a.order().cmp(&b.order()));
-        let count = |result: &str| results.iter().filter(|it| it.result == result).count();
+        let generation = revision.as_ref().map_or(0, |revision| revision.generation) + 1;
+        metadata["annotations"][DIGEST] = Digest::new(&results, generation).text().into();
+        if let Some(revision) = revision {
+            metadata["resourceVersion"] = revision.resource_version.into();
+        }
         Self {
             api_version: format!("{}/{}", crd::GROUP, crd::VERSION),
             kind: crd::KIND,
             metadata,
             source: SOURCE,
             configuration: json!({ "limits": { "maxResults": MAX_RESULTS } }),
-            summary: json!({ "pass": 0, "fail": count("fail"), "warn": count("warn"), "error": 0, "skip": 0 }),
+            summary: summary(&results),
             results,
             totals,
         }
     }
+}
+
+fn new_metadata(scope: &Scope, pod: &Subject, node: &str) -> Value {
+    let key = scope.key(pod);
+    let mut metadata = json!({
+        "name": key.name(),
+        "namespace": key.namespace(),
+        "labels": { MANAGED_BY: SOURCE, SCOPE: scope.label() },
+    });
+    if *scope == Scope::Pod {
+        metadata["labels"][NODE] = name_stem(node, MAX_NAME_BYTES).into();
+    }
+    if let Some((label, uid)) = scope.uid_label(pod) {
+        metadata["labels"][label] = uid.into();
+    }
+    // Without `blockOwnerDeletion`, which would need a permission on the owner's finalizers.
+    if let Some(Controller { api_version, kind, name, uid }) = scope.owner(pod) {
+        metadata["ownerReferences"] =
+            json!([{ "apiVersion": api_version, "kind": kind, "name": name, "uid": uid }]);
+    }
+    metadata
+}
+
+fn summary(results: &[Entry]) -> Value {
+    let count = |result: &str| results.iter().filter(|it| it.result == result).count();
+    json!({ "pass": 0, "fail": count("fail"), "warn": count("warn"), "error": 0, "skip": 0 })
 }
 
 /// Says whether any had to go.

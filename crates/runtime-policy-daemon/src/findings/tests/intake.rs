@@ -68,7 +68,7 @@ async fn a_filter_sees_every_field_even_when_nothing_is_known() {
         let bare = Arc::new(Pod { labels: Default::default(), owner: None, ..pod("pod-1") });
         let daemon =
             run(vec![Observation { pod: bare, container: None, ..seen(target, 2, 5, &[&policy]) }]).await;
-        assert!(lock(&daemon.ledger).pods().is_empty(), "{text}");
+        assert!(lock(&daemon.ledger).batches(Stage::Pod).is_empty(), "{text}");
     }
 }
 

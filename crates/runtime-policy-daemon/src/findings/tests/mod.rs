@@ -1,8 +1,10 @@
 mod events;
 mod intake;
 mod ledger;
+mod pruning;
 mod redaction;
 mod report;
+mod workload;
 
 use common::Key;
 use enforcer::{Behavior, Cause, Hit, Rules, Side, Target};
@@ -10,10 +12,10 @@ use jiff::Timestamp;
 use prometheus_client::registry::Registry;
 use serde_json::{Value, json};
 
-use super::ledger::Unwritten;
-use super::report::{Report, Stored};
+use super::ledger::{BatchKey, Unwritten};
+use super::report::{Report, Scope, Stored};
 use super::*;
-use crate::model::{Objection, Pod};
+use crate::model::{Controller, Objection, Pod};
 
 const NODE: &str = "node-1";
 const HOST: &str = "api.example.com";
@@ -25,6 +27,7 @@ fn pod(uid: &str) -> Pod {
         cgroup_name: uid.to_owned(),
         labels: [("team".to_owned(), "tills".to_owned())].into(),
         owner: Some(("Deployment".to_owned(), "web".to_owned())),
+        controller: None,
         account: "web".to_owned(),
         containers: Vec::new(),
         is_running: true,
@@ -112,15 +115,16 @@ impl Daemon {
     }
 
     fn take(&self, uid: &str) -> Unwritten {
-        lock(&self.ledger).take(uid).unwrap()
+        lock(&self.ledger).take(&BatchKey(Stage::Pod, Key::new("shop", uid))).unwrap()
     }
 
     /// What is sent for the pod `uid` when `stored` is in the cluster.
     fn write(&self, uid: &str, stored: Option<&Value>) -> Value {
         let unwritten = self.take(uid);
-        let stored =
-            stored.map_or(Stored::Missing, |it| Stored::parse(&it.to_string(), &unwritten.pod).unwrap());
-        json!(Report::new(stored, &unwritten, NODE))
+        let stored = stored.map_or(Stored::Missing, |it| {
+            Stored::parse(&it.to_string(), &Scope::Pod, &unwritten.pod).unwrap()
+        });
+        json!(Report::new(stored, &Scope::Pod, &unwritten, NODE))
     }
 
     fn metric(&self, series: &str) -> Option<u64> {

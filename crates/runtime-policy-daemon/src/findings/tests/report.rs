@@ -1,7 +1,7 @@
 use enforcer::{Alpn, HostId, Protocol};
 
 use super::*;
-use crate::findings::report::{MAX_RESULTS, name};
+use crate::findings::report::{MAX_RESULTS, Revision};
 
 const TRUNCATED: &str = "runtime.nirmata.io/truncated-results";
 
@@ -36,7 +36,7 @@ fn three_policies_over_a_file_opened_ten_times_give_three_results_of_ten() {
     let report = daemon.write("pod-1", None);
     assert_eq!(lines(&report), ["a /etc/shadow 10", "b /etc/shadow 10", "c /etc/shadow 10"]);
     assert_eq!(daemon.metric(r#"findings_emitted_total{policy="b",behavior="open"}"#), Some(10));
-    assert!(lock(&daemon.ledger).pods().is_empty(), "nothing is left to write");
+    assert!(lock(&daemon.ledger).batches(Stage::Pod).is_empty(), "nothing is left to write");
 }
 
 #[test]
@@ -80,16 +80,16 @@ fn a_pod_recreated_under_its_name_starts_afresh() {
         [&metadata["labels"]["runtime.nirmata.io/pod-uid"], &metadata["ownerReferences"][0]["uid"]],
         ["pod-2"; 2]
     );
-    assert_eq!(metadata["annotations"], json!({ TRUNCATED: null }));
+    assert_eq!(metadata["annotations"].get(TRUNCATED), Some(&Value::Null));
     let stored = json!({ "metadata": { "labels": metadata["labels"] } });
-    let late = Stored::parse(&stored.to_string(), &daemon.take("pod-1").pod).unwrap();
-    assert!(matches!(late, Stored::Namesake { .. }), "so the writer asks which of the two exists");
+    let late = Stored::parse(&stored.to_string(), &Scope::Pod, &daemon.take("pod-1").pod).unwrap();
+    assert!(matches!(late, Stored::Namesake(_)), "so the writer asks which of the two exists");
 }
 
 #[test]
 fn only_a_report_that_is_labelled_and_owned_as_the_pods_is_its_own() {
     let own = Daemon::new().observe([seen(open("/a"), 1, 0, &[&monitor("p")])]).write("pod-1", None);
-    let empty = || Stored::Own { version: String::new(), results: Vec::new() };
+    let empty = || Stored::Own(Revision::default(), Vec::new());
     for (path, value, want) in [
         ("/metadata/labels", json!(null), Stored::Foreign),
         ("/metadata/labels/app.kubernetes.io~1managed-by", json!("scanner"), Stored::Foreign),
@@ -99,7 +99,11 @@ fn only_a_report_that_is_labelled_and_owned_as_the_pods_is_its_own() {
     ] {
         let mut stored = own.clone();
         *stored.pointer_mut(path).unwrap() = value;
-        assert_eq!(Stored::parse(&stored.to_string(), &Subject::of(&pod("pod-1"))).unwrap(), want, "{path}");
+        assert_eq!(
+            Stored::parse(&stored.to_string(), &Scope::Pod, &Subject::of(&pod("pod-1"))).unwrap(),
+            want,
+            "{path}"
+        );
     }
 }
 
@@ -108,7 +112,10 @@ fn the_latest_500_are_kept() {
     let (daemon, watch) = (Daemon::new(), monitor("p"));
     let opened = |index, second| seen(open(&format!("/{index:03}")), 1, second, &[&watch]);
     let full = daemon.observe((0..500).map(|index| opened(index, index))).write("pod-1", None);
-    assert_eq!((lines(&full).len(), &full["metadata"]["annotations"]), (MAX_RESULTS, &Value::Null));
+    assert_eq!(
+        (lines(&full).len(), &full["metadata"]["annotations"][TRUNCATED]),
+        (MAX_RESULTS, &Value::Null)
+    );
     let report = daemon.observe([opened(0, 600), opened(500, 600)]).write("pod-1", Some(&full));
     assert_eq!(lines(&report)[..2], ["p /000 2", "p /002 1"]);
     assert_eq!(
@@ -133,13 +140,17 @@ fn no_pod_can_make_its_report_too_large_to_store() {
 
 #[test]
 fn long_names_are_cut_to_fit() {
+    let name = |name: &str| {
+        Scope::Pod.key(&Subject::of(&Pod { key: Key::new("shop", name), ..pod("u") })).name().to_owned()
+    };
     assert_eq!(name(&"a".repeat(47)), format!("kyverno-runtime-{}", "a".repeat(47)));
     for (pod, kept) in [("a".repeat(48), 30), (format!("{}.{}", "a".repeat(29), "b".repeat(99)), 29)] {
         let hash = pki::hex(&pki::sha256(format!("kyverno-runtime-{pod}").as_bytes()));
         assert_eq!(name(&pod), format!("kyverno-runtime-{}-{}", "a".repeat(kept), &hash[..16]));
     }
     let unwritten = Daemon::new().observe([seen(open("/a"), 1, 0, &[&monitor("p")])]).take("pod-1");
-    let report = json!(Report::new(Stored::Missing, &unwritten, &format!("{}.example", "n".repeat(62))));
+    let report =
+        json!(Report::new(Stored::Missing, &Scope::Pod, &unwritten, &format!("{}.example", "n".repeat(62))));
     assert_eq!(report["metadata"]["labels"]["runtime.nirmata.io/node"], "n".repeat(62));
 }
 
@@ -148,8 +159,8 @@ fn a_stuffed_report_is_read_only_up_to_the_limits() {
     let mut stored = Daemon::new().observe([seen(open("/a"), 1, 0, &[&monitor("p")])]).write("pod-1", None);
     stored["results"][0]["resources"].as_array_mut().unwrap().resize(5_000, serde_json::json!({}));
     stored["results"].as_array_mut().unwrap().resize(5_000, serde_json::json!({}));
-    let parsed = Stored::parse(&stored.to_string(), &Subject::of(&pod("pod-1"))).unwrap();
-    let Stored::Own { results, .. } = parsed else { panic!("{parsed:?}") };
+    let parsed = Stored::parse(&stored.to_string(), &Scope::Pod, &Subject::of(&pod("pod-1"))).unwrap();
+    let Stored::Own(_, results) = parsed else { panic!("{parsed:?}") };
     assert_eq!(results.len(), MAX_RESULTS + 1);
     assert_eq!(serde_json::to_value(&results[0]).unwrap()["resources"].as_array().unwrap().len(), 1);
 }

@@ -11,6 +11,7 @@ fn pod(namespace: &str, uid: &str) -> Pod {
         cgroup_name: uid.into(),
         labels: BTreeMap::new(),
         owner: Some(("DaemonSet".into(), "daemon".into())),
+        controller: None,
         account: String::new(),
         containers: Vec::new(),
         is_running: true,

@@ -1,6 +1,7 @@
 //! What pods do reaches their Reports, their Events and the metrics.
 
 mod reports;
+mod workloads;
 
 use anyhow::{Context, Result, ensure};
 use e2e::busybox::{Busybox, PORT};

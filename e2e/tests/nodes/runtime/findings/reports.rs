@@ -5,7 +5,7 @@ use kube::ResourceExt;
 use super::*;
 
 #[tokio::test]
-async fn a_recreated_pod_starts_afresh_and_its_predecessors_late_findings_are_dropped() -> Result<()> {
+async fn a_recreated_pod_starts_afresh_and_its_predecessors_late_findings_are_kept_apart() -> Result<()> {
     let lab = Lab::shared().await?;
     let pods = lab.pods("kubetrust-test-namesake").await?;
     pods.start(&[pods.pod("client", "node1")]).await?;
@@ -40,7 +40,14 @@ async fn a_recreated_pod_starts_afresh_and_its_predecessors_late_findings_are_dr
     pods.start(&[pods.pod("client", "node2")]).await?;
     pods.sh("client", &look_up("third.test.invalid")).await?;
     reports_only("third.test.invalid").await?;
-    await_series(&lab, r#"events_dropped_total{source="dnsquery",reason="pod_deleted"}"#).await?;
+    eventually("the deleted pod's last findings are kept", || async {
+        let targets = pods
+            .kubectl("get report kubetrust-deleted-pods -o jsonpath={.results[*].properties.target}")
+            .await?;
+        ensure!(targets == "late.test.invalid", "it has {targets}");
+        Ok(())
+    })
+    .await?;
     reports_only("third.test.invalid").await.map(drop)
 }
 

@@ -1,0 +1,62 @@
+//! An annotation that sums up a Report's results, so that a sweep can judge most Reports by their metadata.
+
+use std::collections::BTreeMap;
+
+use common::metadata::{annotation, label};
+use jiff::{SignedDuration, Timestamp};
+use kube::api::ObjectMeta;
+use serde::{Deserialize, Serialize};
+
+use super::entry::Entry;
+use super::{SCOPE, Scope};
+use crate::model::PolicyCatalog;
+
+pub(super) const DIGEST: &str = "kubetrust.io/results";
+/// How long a Report that is not a pod's outlasts its latest finding. A monthly CronJob's last run always shows.
+const RETENTION: SignedDuration = SignedDuration::from_hours(35 * 24);
+
+#[derive(Deserialize, Serialize)]
+pub(super) struct Digest {
+    /// The Report's generation that this describes. Any other writer of results leaves it behind.
+    generation: i64,
+    /// The time of the latest result, in seconds since 1970.
+    latest: i64,
+    /// By the UID of each policy, whether one of its results has arguments.
+    policies: BTreeMap<String, bool>,
+}
+
+impl Digest {
+    pub(super) fn new(results: &[Entry], generation: i64) -> Self {
+        let mut policies = BTreeMap::new();
+        for result in results {
+            *policies.entry(result.policy_uid().to_owned()).or_default() |= result.has_arguments();
+        }
+        let latest = results.iter().map(|result| result.timestamp.seconds).max().unwrap_or_default();
+        Self { generation, latest, policies }
+    }
+
+    pub(super) fn text(&self) -> String {
+        serde_json::to_string(self).unwrap_or_default()
+    }
+
+    pub(super) fn has_expired(&self, report: &ObjectMeta, now: Timestamp) -> bool {
+        let outlasts_pods = label(report, SCOPE).is_some_and(|scope| scope != Scope::Pod.label());
+        outlasts_pods && now.as_second().saturating_sub(self.latest) > RETENTION.as_secs()
+    }
+}
+
+/// Whether a Report may hold something that must go.
+pub(in crate::findings) fn needs_sweep(
+    report: &ObjectMeta,
+    policies: &PolicyCatalog,
+    now: Timestamp,
+) -> bool {
+    let digest = annotation(report, DIGEST).and_then(|text| serde_json::from_str::<Digest>(text).ok());
+    let Some(digest) = digest.filter(|digest| Some(digest.generation) == report.generation) else {
+        return true;
+    };
+    let is_allowed = |(uid, has_arguments): (&String, &bool)| {
+        policies.values().any(|policy| policy.uid == *uid && (policy.reports_arguments || !has_arguments))
+    };
+    digest.has_expired(report, now) || !digest.policies.iter().all(is_allowed)
+}

@@ -1,0 +1,116 @@
+//! What a Report is about, and so its name and its owner.
+
+use common::Key;
+use common::metadata::{is_dns_subdomain, label, name_stem};
+use kube::api::ObjectMeta;
+
+use super::entry::Reference;
+use super::{MANAGED_BY, MAX_NAME_BYTES, POD_UID, SCOPE, WORKLOAD_UID};
+use crate::findings::SOURCE;
+use crate::findings::finding::{Finding, Fingerprint, Subject};
+use crate::model::Controller;
+
+const NAME_HASH_BYTES: usize = 8;
+
+#[derive(Clone, Debug, PartialEq)]
+pub(in crate::findings) enum Scope {
+    Pod,
+    /// Every pod that this workload has had.
+    Workload(Controller),
+    /// The pods of a namespace that were deleted, together with any workload, before their findings were written.
+    DeletedPods,
+}
+
+/// Whose a stored Report is.
+pub(super) enum Claim {
+    Own,
+    Namesake,
+    Foreign,
+}
+
+impl Scope {
+    /// The value of the label [`SCOPE`].
+    pub(super) fn label(&self) -> &'static str {
+        match self {
+            Self::Pod => "pod",
+            Self::Workload(_) => "workload",
+            Self::DeletedPods => "deleted-pods",
+        }
+    }
+
+    /// Where the findings of `pod` go.
+    pub(in crate::findings) fn key(&self, pod: &Subject) -> Key {
+        let name = match self {
+            Self::Pod => format!("{SOURCE}-{}", pod.key.name()),
+            Self::Workload(workload) => {
+                format!("kubetrust-{}-{}", workload.kind.to_lowercase(), workload.name)
+            }
+            Self::DeletedPods => "kubetrust-deleted-pods".to_owned(),
+        };
+        Key::new(pod.key.namespace(), &fit(name))
+    }
+
+    /// The object with which the Report is deleted.
+    pub(super) fn owner(&self, pod: &Subject) -> Option<Controller> {
+        match self {
+            Self::Pod => Some(pod.as_owner()),
+            Self::Workload(workload) => Some(workload.clone()),
+            Self::DeletedPods => None,
+        }
+    }
+
+    /// The object that a result is about.
+    pub(super) fn resource(&self, pod: &Subject) -> Reference {
+        Reference::new(pod.key.namespace(), self.owner(pod).unwrap_or_else(|| pod.as_owner()))
+    }
+
+    /// The label that tells the Report's owner from its namesakes.
+    pub(super) fn uid_label<'a>(&'a self, pod: &'a Subject) -> Option<(&'static str, &'a str)> {
+        match self {
+            Self::Pod => Some((POD_UID, &pod.uid)),
+            Self::Workload(workload) => Some((WORKLOAD_UID, &workload.uid)),
+            Self::DeletedPods => None,
+        }
+    }
+
+    /// Findings with the same fingerprint are one result.
+    pub(super) fn fingerprint(&self, finding: &Finding, pod: &Subject) -> Fingerprint {
+        let whose = match self {
+            Self::Pod => return finding.fingerprint,
+            Self::Workload(workload) => workload.uid.as_str(),
+            Self::DeletedPods if pod.owner.is_empty() => pod.key.name(),
+            Self::DeletedPods => &pod.owner,
+        };
+        pki::sha256(&[&finding.identity, whose.as_bytes()].concat())
+    }
+
+    pub(super) fn claim(&self, stored: &ObjectMeta, pod: &Subject) -> Claim {
+        let is_anothers = self.owner(pod).is_some_and(|owner| {
+            let mut owners = stored.owner_references.iter().flatten();
+            owners.any(|other| other.kind == owner.kind && other.name != owner.name)
+        });
+        let scope = label(stored, SCOPE).unwrap_or(Self::Pod.label());
+        if label(stored, MANAGED_BY) != Some(SOURCE) || scope != self.label() || is_anothers {
+            Claim::Foreign
+        } else if self.uid_label(pod).is_none_or(|(key, uid)| label(stored, key) == Some(uid)) {
+            Claim::Own
+        } else {
+            Claim::Namesake
+        }
+    }
+}
+
+/// A name that is too long is cut, and ends in a hash. So is one whose owner's kind has a character that no name may have.
+fn fit(name: String) -> String {
+    if name.len() <= MAX_NAME_BYTES && is_dns_subdomain(&name) {
+        return name;
+    }
+    let hash = pki::hex(&pki::sha256(name.as_bytes())[..NAME_HASH_BYTES]);
+    let is_plain = |c: char| c.is_ascii_lowercase() || c.is_ascii_digit();
+    let name = if is_dns_subdomain(name_stem(&name, MAX_NAME_BYTES)) {
+        name
+    } else {
+        name.replace(|c| !is_plain(c), "-")
+    };
+    format!("{}-{hash}", name_stem(&name, MAX_NAME_BYTES - 1 - hash.len()))
+}
