@@ -5,7 +5,9 @@
 # A package that depends on the current kernel of its series, so its name outlasts each of them.
 GUEST_KERNEL=${GUEST_KERNEL:-linux-image-cloud-amd64}
 GUEST_TOOLS=$STORE/guest-tools
-GUEST_IMAGE=$STORE/guest-$GUEST_KERNEL
+# In the order in which they are loaded. Socket diagnostics reset blocked connections.
+GUEST_MODULES=(overlay inet_diag tcp_diag)
+GUEST_IMAGE=$STORE/guest-$GUEST_KERNEL-with-${#GUEST_MODULES[@]}-modules
 
 # Prints why this machine cannot run the guest, if it cannot.
 guest_obstacle() {
@@ -56,15 +58,17 @@ fetch_guest_tools() {
 }
 
 fetch_guest_kernel() {
-  local package tree=$SCRATCH/kernel module
+  local package tree=$SCRATCH/kernel name module
   package=$(own_apt apt-cache depends "$GUEST_KERNEL" | awk '$1 == "Depends:" && $2 ~ /^linux-image-/ { print $2 }')
   unpack_packages "$tree" "${package:-$GUEST_KERNEL}" && mkdir "$1" &&
     cp "$tree"/boot/vmlinuz-* "$1/vmlinuz" || return 1
-  module=$(find "$tree" -name 'overlay.ko*')
-  case $module in
-    *.xz) "$(guest_busybox)" xzcat "$module" ;;
-    *) cat "$module" ;;
-  esac >"$1/overlay.ko"
+  for name in "${GUEST_MODULES[@]}"; do
+    module=$(find "$tree" -name "$name.ko*")
+    case $module in
+      *.xz) "$(guest_busybox)" xzcat "$module" ;;
+      *) cat "$module" ;;
+    esac >"$1/$name.ko" || return 1
+  done
 }
 
 guest_busybox() {
@@ -81,7 +85,7 @@ make_initramfs() {
   cp "$busybox" "$root/bin/busybox"
   cp "$runc" "$root/bin/runc"
   cp "$1" "$root/program"
-  cp "$GUEST_IMAGE/overlay.ko" "$root"
+  cp "$GUEST_IMAGE"/*.ko "$root"
   for library in $({ ldd "$1" && ldd "$runc"; } | grep -o '/[^ ]*'); do
     cp --parents --dereference "$library" "$root"
   done
@@ -95,9 +99,9 @@ mount -t sysfs sysfs /sys
 mount -t devtmpfs devtmpfs /dev
 mount -t tmpfs tmpfs /tmp
 mount -t cgroup2 cgroup2 /sys/fs/cgroup
-insmod /overlay.ko
 echo "Linux $(uname -r), under QEMU"
 END
+    printf 'insmod /%s.ko\n' "${GUEST_MODULES[@]}"
     printf /program
     for argument in "${@:2}"; do printf " '%s'" "${argument//\'/\'\\\'\'}"; done
     cat <<'END'

@@ -44,6 +44,8 @@ scheduler holds a clean-up back until the node's daemon has gone, and no policy 
 {{- include "kubetrust.pod" $ }}
 {{- /* It learns the node's addresses from its interfaces, and needs no network plugin. */}}
 hostNetwork: true
+{{- /* It finds a pod's network namespace through its processes, to reset a connection that is blocked. */}}
+hostPID: true
 dnsPolicy: ClusterFirstWithHostNet
 containers:
   - {{ toYaml $container | indent 4 | trim }}

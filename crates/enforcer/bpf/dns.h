@@ -1,46 +1,41 @@
-// Questions that a pod asks, and the addresses that it is given for the hosts that its policies name.
+// The questions that a pod asks.
 #pragma once
 
 #include "packet.h"
 
-enum { DNS_PORT = 53, DNS_HEADER = 12, TYPE_A = 1, TYPE_AAAA = 28, CLASS_IN = 1 };
+enum { DNS_PORT = 53, DNS_HEADER = 12, LENGTH_PREFIX = 2 };
 
-#define MAX_ANSWERS 64
-// Resolvers and programs hold on to an answer for longer than a short TTL.
-#define SHORTEST_GRANT 60
-// How many named hosts can share an address.
-#define NAMES 4
+#define FNV_OFFSET 0xcbf29ce484222325ULL
+#define QUESTION_BITS 4096
 
-// Without the server, whose address may be translated between the two hooks.
-struct question {
-	__u64 socket;
-	__u64 name;
-	__u64 id;
+// A bit for the hash of each question that a UDP socket has asked. It is in the socket, so that no other pod's lookups can
+// evict it. The server is no part of the hash, since its address may be translated between the two hooks.
+struct questions {
+	__u64 words[QUESTION_BITS / 64];
 };
 
-struct answer_key {
-	__u64 pod;
-	struct address address;
-	__u32 padding;
-};
+PINNED_MAP(questions, BPF_MAP_TYPE_SK_STORAGE, 0, BPF_F_NO_PREALLOC, int, struct questions);
 
-struct answer {
-	__u64 names[NAMES];
-	__u64 ends[NAMES];
-};
+static __always_inline __u64 fnv(__u64 hash, __u8 byte)
+{
+	return (hash ^ byte) * 0x100000001b3ULL;
+}
 
-PINNED_MAP(questions, BPF_MAP_TYPE_LRU_HASH, 4096, 0, struct question, __u8);
-PINNED_MAP(answers, BPF_MAP_TYPE_LRU_HASH, 16384, 0, struct answer_key, struct answer);
+// A branch here would multiply the verifier's work.
+static __always_inline __u8 lower_case(__u64 byte)
+{
+	__u64 from_a = 'A' - 1 - byte, to_z = byte - 'Z' - 1;
+	barrier_var(from_a);
+	return byte | ((from_a & to_z) >> 63 << 5);
+}
 
-// Where the name at `offset` ends, or 0 if it is damaged. Nothing comes before a question for it to point to.
-__noinline int skip_name(struct __sk_buff *skb, __u32 offset, bool may_point)
+// Where the question's name at `offset` ends, or 0 if it is damaged. Nothing comes before it for it to point to.
+__noinline int skip_name(struct __sk_buff *skb, __u32 offset)
 {
 	for (int i = 0; i < 128; i++) {
 		int length = byte_at(skb, offset);
 		if (length == 0)
 			return offset + 1;
-		if (length >= 0xc0 && may_point)
-			return offset + 2;
 		if (length < 0 || length > 63)
 			break;
 		offset += length + 1;
@@ -59,7 +54,7 @@ static __noinline bool is_query(struct __sk_buff *skb, __u32 offset)
 // Where the question of the message at `offset` ends, or 0 if it is damaged.
 static __always_inline __u32 skip_question(struct __sk_buff *skb, __u32 offset)
 {
-	__u32 end = skip_name(skb, offset + DNS_HEADER, false);
+	__u32 end = skip_name(skb, offset + DNS_HEADER);
 	return end && end + 4 <= skb->len ? end + 4 : 0;
 }
 
@@ -70,80 +65,41 @@ static __always_inline __u32 read_question(struct __sk_buff *skb, __u32 offset, 
 	if (!read_some(skb, offset + DNS_HEADER, key->data + 1, length, 255))
 		return 0;
 	key->data[0] = DNS;
-	// No label's length is as large as 'A'. A branch here would multiply the verifier's work.
-	for (int i = 1; i < 256; i++) {
-		__u64 byte = key->data[i], from_a = 'A' - 1 - byte, to_z = byte - 'Z' - 1;
-		barrier_var(from_a);
-		key->data[i] = byte | ((from_a & to_z) >> 63 << 5);
-	}
+	// No label's length is as large as 'A'.
+	for (int i = 1; i < 256; i++)
+		key->data[i] = lower_case(key->data[i]);
 	return length + 1;
 }
 
-static __always_inline struct question question_of(struct __sk_buff *skb, const struct packet *packet, __u64 name)
+// Of the id and the name of the message at `offset`, which a query and its response share; -1 if it is damaged.
+__noinline int question_hash(struct __sk_buff *skb, __u32 offset)
 {
-	struct question question = { bpf_get_socket_cookie(skb), name, 0 };
-	bpf_skb_load_bytes(skb, packet->payload, &question.id, 2);
-	return question;
+	__u32 end = skip_name(skb, offset + DNS_HEADER);
+	if (!end)
+		return -1;
+	__u64 hash = fnv(fnv(FNV_OFFSET, byte_at(skb, offset)), byte_at(skb, offset + 1));
+	offset += DNS_HEADER;
+	for (int i = 0; i < 255 && offset + i < end; i++) {
+		__u8 byte = 0;
+		bpf_skb_load_bytes(skb, offset + i, &byte, 1);
+		hash = fnv(hash, lower_case(byte));
+	}
+	return (hash ^ hash >> 32) % QUESTION_BITS;
 }
 
-static const struct answer no_answer;
-
-// The name takes its own slot, or else the one that ends first.
-__noinline int grant(const struct answer_key *given, __u64 name, __u32 seconds)
+static __always_inline void await_response(struct bpf_sock *socket, int hash)
 {
-	if (!given)
-		return 0;
-	// Linux 6.1 takes no key that a global function was passed.
-	struct answer_key key = *given;
-	bpf_map_update_elem(&answers, &key, &no_answer, BPF_NOEXIST);
-	struct answer *answer = bpf_map_lookup_elem(&answers, &key);
-	if (!answer)
-		return 0;
-	__u64 end = bpf_ktime_get_boot_ns() + (seconds > SHORTEST_GRANT ? seconds : SHORTEST_GRANT) * NANOSECONDS;
-	__u64 first_end = -1;
-	for (int i = 0; i < NAMES; i++) {
-		if (answer->names[i] == name) {
-			answer->ends[i] = end > answer->ends[i] ? end : answer->ends[i];
-			return 0;
-		}
-		first_end = answer->ends[i] < first_end ? answer->ends[i] : first_end;
-	}
-	for (int i = 0; i < NAMES; i++) {
-		if (answer->ends[i] == first_end) {
-			answer->names[i] = name;
-			answer->ends[i] = end;
-			break;
-		}
-	}
-	return 0;
+	struct questions *asked = bpf_sk_storage_get(&questions, socket, NULL, BPF_SK_STORAGE_GET_F_CREATE);
+	__u64 word = (__u32)hash / 64;
+	barrier_var(word);
+	if (asked && word < QUESTION_BITS / 64)
+		asked->words[word] |= 1ULL << (hash & 63);
 }
 
-// Credits every address in the reply at `offset` to `name`, whatever aliases lie between.
-__noinline int learn(struct __sk_buff *skb, __u32 offset, __u64 pod, __u64 name)
+static __always_inline bool is_awaited(struct bpf_sock *socket, int hash)
 {
-	__u8 fields[10];
-	if (bpf_skb_load_bytes(skb, offset, fields, sizeof(fields)))
-		return 0;
-	// A reply to a standard query, without an error, with one question.
-	if ((fields[2] & 0xf8) != 0x80 || fields[3] & 15 || big_endian(fields + 4) != 1)
-		return 0;
-	__u32 count = big_endian(fields + 6);
-	offset = skip_question(skb, offset);
-	for (int i = 0; i < MAX_ANSWERS && i < count && offset; i++) {
-		offset = skip_name(skb, offset, true);
-		if (!offset || bpf_skb_load_bytes(skb, offset, fields, sizeof(fields)))
-			break;
-		offset += sizeof(fields);
-		__u32 type = big_endian(fields), length = big_endian(fields + 8);
-		struct answer_key key = { pod };
-		if (type == TYPE_A && length == 4 && !bpf_skb_load_bytes(skb, offset, key.address.words, 4))
-			key.address.family = 4;
-		else if (type == TYPE_AAAA && length == 16 && !bpf_skb_load_bytes(skb, offset, key.address.words, 16))
-			key.address.family = 6;
-		// A TTL with its top bit set counts as zero.
-		if (key.address.family && big_endian(fields + 2) == CLASS_IN)
-			grant(&key, name, fields[4] & 0x80 ? 0 : big_endian(fields + 4) << 16 | big_endian(fields + 6));
-		offset += length;
-	}
-	return 0;
+	struct questions *asked = bpf_sk_storage_get(&questions, socket, NULL, 0);
+	__u64 word = (__u32)hash / 64;
+	barrier_var(word);
+	return asked && word < QUESTION_BITS / 64 && asked->words[word] >> (hash & 63) & 1;
 }

@@ -7,8 +7,8 @@
 
 enum { ETHER_IPV4 = 0x0800, ETHER_IPV6 = 0x86dd };
 enum { HOP_BY_HOP = 0, TCP = 6, UDP = 17, ROUTING = 43, DESTINATION_OPTIONS = 60, OTHER_TRANSPORT = 255 };
-enum { SYN = 0x02, ACK = 0x10 };
-enum { STREAM = 1, DATAGRAM = 2 };
+enum { SYN = 0x02, RST = 0x04, ACK = 0x10 };
+enum { STREAM = 1, DATAGRAM = 2, FAMILY_IPV4 = 2 };
 
 // An IPv4 address takes the first word.
 struct address {
@@ -26,10 +26,29 @@ struct peer {
 struct packet {
 	struct peer peer;
 	__u16 own_port;
-	__u16 tcp_flags;
+	__u8 tcp_flags;
+	// With a routing header, a socket sends to another address than its peer's.
+	bool is_source_routed;
+	__u32 sequence;
 	// Where what follows the headers starts.
 	__u32 payload;
 };
+
+// The verifier takes the fields of a socket or a call only one word at a time, at a constant offset.
+#define READ_FOUR_WORDS(to, from)                             \
+	do {                                                  \
+		(to)[0] = *(const volatile __u32 *)&(from)[0]; \
+		(to)[1] = *(const volatile __u32 *)&(from)[1]; \
+		(to)[2] = *(const volatile __u32 *)&(from)[2]; \
+		(to)[3] = *(const volatile __u32 *)&(from)[3]; \
+	} while (0)
+
+// Turns an IPv4-mapped IPv6 address into the IPv4 address that its packets go to.
+static __always_inline void unmap(struct address *address)
+{
+	if (!address->words[0] && !address->words[1] && address->words[2] == bpf_htonl(0xffff))
+		*address = (struct address){ 4, { address->words[3] } };
+}
 
 static __always_inline __u32 big_endian(const __u8 *bytes)
 {
@@ -60,6 +79,7 @@ static __always_inline void read_transport(struct __sk_buff *skb, bool is_inboun
 	__u8 header[14] = {};
 	if (transport == TCP && !bpf_skb_load_bytes(skb, packet->payload, header, 14) && header[12] >> 4 >= 5) {
 		packet->tcp_flags = header[13];
+		packet->sequence = big_endian(header + 4) << 16 | big_endian(header + 6);
 		packet->payload += (header[12] >> 4) * 4;
 	} else if (transport == UDP && !bpf_skb_load_bytes(skb, packet->payload, header, 8)) {
 		packet->payload += 8;
@@ -101,6 +121,7 @@ __noinline int read_packet(struct __sk_buff *skb, bool is_inbound, struct packet
 		for (int i = 0; i < 4; i++) {
 			if (transport != HOP_BY_HOP && transport != ROUTING && transport != DESTINATION_OPTIONS)
 				break;
+			packet->is_source_routed |= transport == ROUTING;
 			transport = byte_at(skb, packet->payload);
 			packet->payload += ((byte_at(skb, packet->payload + 1) & 255) + 1) * 8;
 		}

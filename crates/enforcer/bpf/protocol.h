@@ -3,7 +3,8 @@
 
 #include "dns.h"
 
-enum class { NO_PAYLOAD_YET, UNCLASSIFIED, TLS, QUIC, SSH, DNS_QUERY, HTTP_1, HTTP_2 };
+// A flow that began before its pod's first policy has a START_UNSEEN, and no rule about protocols applies to it.
+enum class { NO_PAYLOAD_YET, UNCLASSIFIED, TLS, QUIC, SSH, DNS_QUERY, HTTP_1, HTTP_2, START_UNSEEN = 255 };
 // In place of an ALPN entry's length. One that is too long for a policy to name counts as none.
 enum { NO_ALPN = 0, LONGEST_ALPN = 16, HIDDEN_ALPN = 255 };
 enum { TLS_HANDSHAKE = 22, CLIENT_HELLO = 1, ALPN_EXTENSION = 16, MAX_EXTENSIONS = 64 };
@@ -67,11 +68,22 @@ static __always_inline bool is_http_method(__u64 word)
 	       STARTS_WITH(word, "OPTIONS ") || STARTS_WITH(word, "TRACE ") || STARTS_WITH(word, "PATCH ");
 }
 
-// Fills a zeroed `protocol` from a packet that has a payload.
-__noinline int classify(struct __sk_buff *skb, __u32 start, int transport, struct protocol *protocol)
+// A query follows its length, which some resolvers send by itself. No query is as long as the other protocols' first
+// bytes would make it.
+static __always_inline bool is_query_over_tcp(struct __sk_buff *skb, const struct packet *packet, __u8 first_byte)
 {
-	if (!protocol)
+	__u32 start = packet->payload + LENGTH_PREFIX;
+	if (first_byte >= TLS_HANDSHAKE)
+		return false;
+	return start == skb->len ? packet->peer.port == DNS_PORT : is_query(skb, start) && skip_question(skb, start);
+}
+
+// Fills a zeroed `protocol` from a packet that has a payload.
+__noinline int classify(struct __sk_buff *skb, const struct packet *packet, struct protocol *protocol)
+{
+	if (!packet || !protocol)
 		return 0;
+	__u32 start = packet->payload, transport = packet->peer.transport;
 	union {
 		__u8 bytes[24];
 		__u64 words[3];
@@ -90,7 +102,9 @@ __noinline int classify(struct __sk_buff *skb, __u32 start, int transport, struc
 		else if (is_long_header && !big_endian(head.bytes + 1) && big_endian(head.bytes + 3) == 1)
 			class = QUIC;
 	} else if (transport == TCP) {
-		if (STARTS_WITH(head.words[0], "SSH-")) {
+		if (is_query_over_tcp(skb, packet, head.bytes[0])) {
+			class = DNS_QUERY;
+		} else if (STARTS_WITH(head.words[0], "SSH-")) {
 			class = SSH;
 		} else if (STARTS_WITH(head.words[0], "PRI * HT") && STARTS_WITH(head.words[1], "TP/2.0\r\n")) {
 			class = HTTP_2;

@@ -22,8 +22,24 @@ char licence[] SEC("license") = "Dual MIT/GPL";
 		__uint(pinning, LIBBPF_PIN_BY_NAME);                 \
 	} name SEC(".maps")
 
-// The first byte of a key.
-enum tag { NETWORK = 1, PROTOCOL, EXEC, OPEN, DNS, NAME, TAGS };
+// Room for one run of a program that nothing preempts.
+#define PER_CPU_SCRATCH(name, value_type)                \
+	struct {                                         \
+		__uint(type, BPF_MAP_TYPE_PERCPU_ARRAY); \
+		__uint(max_entries, 1);                  \
+		__type(key, __u32);                      \
+		__type(value, value_type);               \
+	} name SEC(".maps")
+
+enum { E2BIG = 7 };
+
+// The first byte of a key. The first five are the behaviours. A HOST key is a DNS name and gives the id of the listed host
+// that it matches; a NAME key is that id and gives its verdict; a PORT key gives the class of a port.
+enum tag { NETWORK = 1, PROTOCOL, EXEC, OPEN, DNS, NAME, PORT, HOST };
+
+// A HOST key has its labels from the last to the first, and then a 0. Each label follows its length, which has this bit
+// set. So a wildcard is its parent's labels and one more bit.
+#define LABEL_MARK 0x80
 
 struct key {
 	__u32 bits;
@@ -38,17 +54,25 @@ enum verdict_flag {
 	WATCH = 8,
 	DEFAULT_WATCH = 16,
 	// Some policy names a host, so an address alone does not decide.
-	HAS_NAMES = 32,
+	HAS_HOSTS = 32,
 	// The self-test's blocks are not reported.
 	QUIET = 64,
+	// Some value has a port.
+	HAS_PORTS = 128,
+	// For DNS: some policy has network rules, so responses are read.
+	LEARNS = 256,
 };
 
 struct verdict {
 	__u32 flags;
 	// Differs between tries, so that an open flow is reported again under new rules.
 	__u32 stamp;
-	// For a question about a host that some policy names.
-	__u64 name;
+	// A bit for each policy that only reports and would deny this by default. Those after the 31st share the last bit.
+	__u32 suspects;
+	// The length of the entry's own key.
+	__u32 bits;
+	// What a HOST or a PORT key gives.
+	__u64 id;
 };
 
 // A container has started once it has run its first program, and is running once its pod's status says so.
@@ -59,7 +83,7 @@ struct container {
 	__u64 stage;
 };
 
-enum hit_flag { BLOCKED = 1, STARTING = 2 };
+enum hit_flag { BLOCKED = 1, STARTING = 2, REPLY = 4 };
 
 // Cgroups are named by their ids.
 struct hit {
@@ -116,7 +140,9 @@ PINNED_MAP(containers, BPF_MAP_TYPE_HASH, 16384, BPF_F_NO_PREALLOC, __u64, struc
 // How often each hit has come since then.
 PINNED_MAP(repeats, BPF_MAP_TYPE_HASH, 16384, BPF_F_NO_PREALLOC, struct hit, __u64);
 PINNED_MAP(allowances, BPF_MAP_TYPE_LRU_HASH, 4096, 0, struct allowance_key, struct allowance);
-PINNED_MAP(losses, BPF_MAP_TYPE_ARRAY, TAGS * LOSSES, 0, __u32, __u64);
+PINNED_MAP(losses, BPF_MAP_TYPE_ARRAY, (DNS + 1) * LOSSES, 0, __u32, __u64);
+// A flow that has passed is not judged again until this changes, as it does with any pod's rules.
+PINNED_MAP(generation, BPF_MAP_TYPE_ARRAY, 1, 0, __u32, __u64);
 
 // Below the machine's root, which a cgroup namespace hides from user space.
 #define DEEPEST_POD 16
@@ -124,6 +150,32 @@ PINNED_MAP(losses, BPF_MAP_TYPE_ARRAY, TAGS * LOSSES, 0, __u32, __u64);
 // New hits of one kind from one pod in one period. No pod can fill the maps for the others.
 #define ALLOWANCE 2048
 #define ALLOWANCE_PERIOD (10 * NANOSECONDS)
+
+// The value of a map that has only one.
+static __always_inline void *only_value(void *map)
+{
+	__u32 index = 0;
+	return bpf_map_lookup_elem(map, &index);
+}
+
+static __always_inline __u32 seconds_since_boot(void)
+{
+	return bpf_ktime_get_boot_ns() / NANOSECONDS;
+}
+
+// It is never 0, which a new flow has.
+static __always_inline __u64 current_generation(void)
+{
+	volatile __u64 *current = only_value(&generation);
+	return current ? *current | 1 : 1;
+}
+
+static __always_inline void start_generation(void)
+{
+	__u64 *current = only_value(&generation);
+	if (current)
+		*current = bpf_ktime_get_ns() << 1;
+}
 
 struct place {
 	__u64 pod;

@@ -11,14 +11,17 @@ use anyhow::{Context, Result};
 use libbpf_rs::{ErrorKind, MapCore, MapFlags, MapHandle};
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 
+use crate::answers::Answers;
 use crate::cgroups::{self, Cgroup, Tree};
 use crate::containers::Containers;
 use crate::hits::{Names, Reader, Unnamed};
 use crate::layout::{self, number};
 use crate::links::{MACHINE, Pins};
+use crate::migration::PinsV1;
 use crate::programs::{Family, Programs};
-use crate::rules::Digest;
-use crate::{Hit, Loss, Rules, self_test, slots};
+use crate::resets::Resets;
+use crate::rules::{Digest, PodRules};
+use crate::{Hit, Loss, Rules, SearchDomain, Target, self_test, slots};
 
 /// Where an [`Enforcer`] works.
 #[derive(Clone, Debug)]
@@ -43,6 +46,8 @@ pub struct Pod {
     /// The runtime's ids of the containers in its status. Default denies of `exec` and `open` apply to those, and to
     /// any other after 15 s.
     pub containers: Vec<String>,
+    /// Those of its resolver.
+    pub search_domains: Vec<SearchDomain>,
 }
 
 /// How it went for one pod.
@@ -66,16 +71,32 @@ pub struct Enforcer {
     network: Programs,
     files: Result<Programs, String>,
     pods: MapHandle,
+    generation: MapHandle,
+    answers: Answers,
+    resets: Resets,
     containers: Containers,
     reader: Reader,
+    /// The pins of an older daemon, until they are lifted, and the hits that they still held.
+    pins_v1: Option<PinsV1>,
+    earlier_hits: Vec<Unnamed>,
     names: Names,
     last_look: Instant,
     /// Pods with equal policies share one.
     tries: HashMap<Digest, MapHandle>,
     /// By cgroup: the pod's directory, and the trie that this process gave it.
     slots: HashMap<u64, (Cgroup, Digest)>,
+    /// By cgroup: the hosts that the pod's lookups have been matched against.
+    matched_hosts: HashMap<u64, Digest>,
     /// The cgroups that run this process's programs.
     linked: HashSet<u64>,
+}
+
+/// A pod that is to get another trie.
+struct Change<'a> {
+    cgroup: &'a Cgroup,
+    trie: Digest,
+    /// That of the hosts that it lists, if any.
+    hosts: Option<Digest>,
 }
 
 impl Enforcer {
@@ -90,11 +111,19 @@ impl Enforcer {
         let network =
             Programs::load(Family::Network, &pins.maps).context("the kernel refuses the network programs")?;
         self_test::run(&network, &pins, &tree.root)?;
+        let mut pins_v1 = PinsV1::find(&options.pin_dir);
+        let earlier_hits = pins_v1.as_mut().map(PinsV1::hits).transpose()?.unwrap_or_default();
         Ok(Self {
             files: load_files(&options, &pins, &tree),
             pods: pins.map("pods")?,
             containers: Containers::new(pins.map("containers")?),
-            reader: Reader::new(&pins)?,
+            generation: pins.map("generation")?,
+            answers: Answers::new(&pins)?,
+            resets: Resets::new(&pins)?,
+            reader: Reader::new(&pins.maps)?,
+            pins_v1,
+            earlier_hits,
+            matched_hosts: HashMap::new(),
             names: Names::default(),
             last_look: Instant::now(),
             tries: HashMap::new(),
@@ -129,7 +158,14 @@ impl Enforcer {
         wanted
             .iter()
             .try_for_each(|key| map.update(key, &[1], MapFlags::ANY))
-            .context("cannot store the node's addresses")
+            .context("cannot store the node's addresses")?;
+        self.start_generation()
+    }
+
+    /// Has every open flow judged again at its next packet.
+    fn start_generation(&self) -> Result<()> {
+        let stored = self.generation.update(&[0; 4], &fastrand::u64(..).to_ne_bytes(), MapFlags::ANY);
+        stored.context("cannot apply the rules to open connections")
     }
 
     /// Gives each of `pods` its rules, and lifts those of all others. The error is about the lifting.
@@ -141,13 +177,15 @@ impl Enforcer {
         let mut odd = self.containers.mark(&found, &mut self.tree, &mut self.names, now);
         self.names.age(std::mem::replace(&mut self.last_look, now), now);
         let mut faults = self.swap_tries(&found);
+        // Before our programs judge anything, and again for what the older ones learnt until ours were attached.
+        let migrated = self.migrate();
         for (_, cgroup) in &found {
             if let Err(error) = self.link(cgroup) {
                 faults.entry(cgroup.id).or_insert(format!("{error:#}"));
             }
         }
         // What could not be read may still be there.
-        let lifted = self.tree.take_fault().and_then(|()| {
+        let lifted = self.tree.take_fault().and(migrated).and(self.migrate()).and_then(|()| {
             self.lift_others(&found.iter().map(|(_, cgroup)| cgroup.id).collect(), faults.is_empty())?;
             self.containers.forget_stale()
         });
@@ -164,17 +202,61 @@ impl Enforcer {
         self.containers.are_starting
     }
 
+    fn migrate(&self) -> Result<()> {
+        let Some(pins_v1) = &self.pins_v1 else { return Ok(()) };
+        pins_v1.copy_to(&self.network, &self.pins.map("containers")?)
+    }
+
+    /// Gives the cause for each pod that keeps its old rules.
     fn swap_tries(&mut self, pods: &[(&Pod, &Cgroup)]) -> HashMap<u64, String> {
+        let (changes, mut faults) = self.build_tries(pods);
+        if changes.is_empty() {
+            return faults;
+        }
+        let trie = |change: &Change<'_>| (change.cgroup.id, &self.tries[&change.trie]);
+        let has_new_hosts = |change: &&Change<'_>| {
+            change.hosts.is_some_and(|hosts| self.matched_hosts.get(&change.cgroup.id) != Some(&hosts))
+        };
+        let new_hosts: HashMap<_, _> = changes.iter().filter(has_new_hosts).map(trie).collect();
+        if let Err(error) = self.answers.prepare(&new_hosts, &self.network) {
+            faults.extend(new_hosts.keys().map(|id| (*id, format!("{error:#}"))));
+        }
+        let changes: Vec<_> =
+            changes.iter().filter(|change| !faults.contains_key(&change.cgroup.id)).collect();
+        let outcomes = slots::set_all(&self.pods, &changes.iter().copied().map(trie).collect::<Vec<_>>());
+        // A response that came during the swap was matched against the old hosts.
+        let caught_up = self.answers.catch_up(&new_hosts, &self.network);
+        let applied = self.start_generation().and(caught_up).map_err(|error| format!("{error:#}"));
+        for (outcome, change) in outcomes.into_iter().zip(changes) {
+            let id = change.cgroup.id;
+            if let Err(fault) = outcome.map_err(|error| format!("{error:#}")).and(applied.clone()) {
+                faults.insert(id, fault);
+                continue;
+            }
+            self.slots.insert(id, (change.cgroup.clone(), change.trie));
+            match change.hosts {
+                Some(hosts) => self.matched_hosts.insert(id, hosts),
+                None => self.matched_hosts.remove(&id),
+            };
+        }
+        faults
+    }
+
+    /// Builds the tries that are missing. Gives the pods that do not have theirs yet, and the causes of any failures.
+    fn build_tries<'a>(&mut self, pods: &[(&Pod, &'a Cgroup)]) -> (Vec<Change<'a>>, HashMap<u64, String>) {
         let (mut faults, mut budget) = (HashMap::new(), slots::Budget::default());
-        let (mut changed, mut failed) = (Vec::new(), HashMap::<Digest, String>::new());
+        let (mut changes, mut failed) = (Vec::new(), HashMap::<Digest, String>::new());
         for &(pod, cgroup) in pods {
-            let policies: Vec<&Rules> = pod.policies.iter().map(Arc::as_ref).collect();
-            let digest = slots::digest(&policies, pod.exempt);
-            if let Err(fault) = budget.admit(digest, &policies) {
+            let policies = pod.policies.iter().map(Arc::as_ref).collect();
+            let rules = PodRules::new(policies, pod.exempt, &pod.search_domains);
+            let digest = rules.digest();
+            if !failed.contains_key(&digest)
+                && let Err(fault) = budget.admit(digest, &rules)
+            {
                 failed.insert(digest, fault);
             }
             if !self.tries.contains_key(&digest) && !failed.contains_key(&digest) {
-                match slots::build(&policies, pod.exempt, 0) {
+                match slots::build(&rules, 0) {
                     Ok(trie) => _ = self.tries.insert(digest, trie),
                     Err(error) => _ = failed.insert(digest, format!("{error:#}")),
                 }
@@ -182,18 +264,10 @@ impl Enforcer {
             match failed.get(&digest) {
                 Some(fault) => _ = faults.insert(cgroup.id, fault.clone()),
                 None if self.slots.get(&cgroup.id).is_some_and(|(_, given)| *given == digest) => {}
-                None => changed.push((cgroup, digest)),
+                None => changes.push(Change { cgroup, trie: digest, hosts: rules.hosts_digest() }),
             }
         }
-        let updates: Vec<_> =
-            changed.iter().map(|(cgroup, digest)| (cgroup.id, &self.tries[digest])).collect();
-        for (outcome, (cgroup, digest)) in slots::set_all(&self.pods, &updates).into_iter().zip(changed) {
-            match outcome {
-                Ok(()) => _ = self.slots.insert(cgroup.id, (cgroup.clone(), digest)),
-                Err(error) => _ = faults.insert(cgroup.id, format!("{error:#}")),
-            }
-        }
-        faults
+        (changes, faults)
     }
 
     fn link(&mut self, cgroup: &Cgroup) -> Result<()> {
@@ -218,6 +292,7 @@ impl Enforcer {
         let needs_machine = !(wanted.is_empty() || (is_per_pod && in_force));
         let is_wanted = |id: u64| wanted.contains(&id) || (id == MACHINE && needs_machine);
         self.slots.retain(|id, _| wanted.contains(id));
+        self.matched_hosts.retain(|id, _| wanted.contains(id));
         self.linked.retain(|id| is_wanted(*id));
         let used: HashSet<_> = self.slots.values().map(|(_, digest)| digest).collect();
         self.tries.retain(|digest, _| used.contains(digest));
@@ -226,7 +301,12 @@ impl Enforcer {
             &self.pods.keys().filter(|key| !wanted.contains(&number(key))).collect::<Vec<_>>(),
         )?;
         self.pins.keep_only(is_wanted)?;
-        if in_force { self.pins.drop_other_layouts() } else { Ok(()) }
+        self.answers.keep_only(wanted)?;
+        if in_force {
+            self.pins.drop_other_layouts()?;
+            self.pins_v1 = None;
+        }
+        Ok(())
     }
 
     /// Readable when a cgroup has appeared, so that [`Self::apply`] may have more to do.
@@ -239,9 +319,13 @@ impl Enforcer {
         self.reader.fd()
     }
 
-    /// A batch of the hits that are sent at once: the first of each kind, and every exec.
+    /// A batch of the hits that are sent at once: the first of each kind, and every exec. It also resets the connections
+    /// that have been blocked.
     pub fn first_hits(&mut self) -> Result<Vec<Hit>> {
-        self.reader.firsts().map(|hits| self.name(hits))
+        self.resets.carry_out(|pod| self.slots.get(&pod).map(|(cgroup, _)| cgroup.path.as_path()))?;
+        let mut hits = std::mem::take(&mut self.earlier_hits);
+        hits.extend(self.reader.firsts()?);
+        Ok(self.name(hits))
     }
 
     /// The hits that have only been counted since the last call.
@@ -263,10 +347,15 @@ impl Enforcer {
                 self.names.note(id, &name, self.last_look);
             }
         }
-        let name = |(pod, container, hit): Unnamed| Hit {
-            pod: self.names.get(pod),
-            container: self.names.get(container).filter(|_| container != pod),
-            ..hit
+        let name = |(pod, container, mut hit): Unnamed| {
+            if let Target::Net(connection) = &mut hit.target {
+                connection.looked_up = self.answers.looked_up(pod, connection.address);
+            }
+            Hit {
+                pod: self.names.get(pod),
+                container: self.names.get(container).filter(|_| container != pod),
+                ..hit
+            }
         };
         hits.into_iter().map(name).collect()
     }

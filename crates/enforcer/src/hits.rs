@@ -1,19 +1,19 @@
 //! Reads what the programs report, and says whose it is.
 
-use std::cell::RefCell;
 use std::collections::HashMap;
-use std::os::fd::{AsFd, BorrowedFd};
-use std::rc::Rc;
+use std::os::fd::BorrowedFd;
+use std::path::Path;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result};
-use libbpf_rs::{MapCore, MapFlags, MapHandle, RingBuffer, RingBufferBuilder};
+use libbpf_rs::{MapCore, MapFlags, MapHandle};
 
-use crate::layout::{ARGUMENT_BYTES, BLOCKED, LOSSES, STARTING, number, take};
-use crate::links::Pins;
+use crate::layout::{ARGUMENT_BYTES, BLOCKED, LOSSES, REPLY, STARTING, number, take};
+use crate::links::open_map;
+use crate::ring::Ring;
 use crate::target::until_nul;
-use crate::{Behavior, Cause, Rules, Target};
+use crate::{Behavior, Cause, Direction, Rules, Target};
 
 /// Counters outlast their pod by up to an interval.
 const AFTERLIFE: Duration = Duration::from_secs(30);
@@ -34,6 +34,8 @@ pub struct Hit {
     pub blocked: bool,
     /// Whether the container was not yet in its pod's status, so that no default deny applied.
     pub starting: bool,
+    /// Whether it was on a connection that a peer opened, so that no default deny applied.
+    pub is_reply: bool,
     /// The task's name, if known.
     pub comm: String,
     /// In the machine's PID namespace; 0 if not known, as for repeats.
@@ -45,7 +47,9 @@ pub struct Hit {
 impl Hit {
     /// Why one policy objects to it, if it does.
     pub fn cause(&self, rules: &Rules) -> Option<Cause> {
-        rules.condemn(&self.target).filter(|cause| !self.starting || *cause == Cause::Listed)
+        rules
+            .condemn(&self.target)
+            .filter(|cause| !(self.starting || self.is_reply) || *cause == Cause::Listed)
     }
 }
 
@@ -89,9 +93,7 @@ impl Names {
 pub(crate) type Unnamed = (u64, u64, Hit);
 
 pub(crate) struct Reader {
-    ring: RingBuffer<'static>,
-    events: MapHandle,
-    records: Rc<RefCell<Vec<Vec<u8>>>>,
+    events: Ring,
     repeats: MapHandle,
     losses: MapHandle,
     /// The counters as they were last read.
@@ -100,33 +102,21 @@ pub(crate) struct Reader {
 }
 
 impl Reader {
-    pub(crate) fn new(pins: &Pins) -> Result<Self> {
-        let (events, records) = (pins.map("events")?, Rc::<RefCell<Vec<_>>>::default());
-        let (mut builder, sink) = (RingBufferBuilder::new(), records.clone());
-        builder.add(&events, move |record| {
-            sink.borrow_mut().push(record.to_vec());
-            0
-        })?;
-        let ring = builder.build().context("cannot open the ring buffer")?;
-        let (repeats, losses) = (pins.map("repeats")?, pins.map("losses")?);
-        Ok(Self { ring, events, records, repeats, losses, lost: HashMap::new(), undecodable: 0 })
+    /// Reads the maps that are pinned in the directory `maps`.
+    pub(crate) fn new(maps: &Path) -> Result<Self> {
+        let events = Ring::open(open_map(maps, "events")?)?;
+        let (repeats, losses) = (open_map(maps, "repeats")?, open_map(maps, "losses")?);
+        Ok(Self { events, repeats, losses, lost: HashMap::new(), undecodable: 0 })
     }
 
     pub(crate) fn fd(&self) -> BorrowedFd<'_> {
-        self.events.as_fd()
+        self.events.fd()
     }
 
     /// Some of the first hits. There are no more once this is empty.
     pub(crate) fn firsts(&mut self) -> Result<Vec<Unnamed>> {
-        match self.ring.consume_raw_n(BATCH as usize) {
-            error @ ..0 => {
-                Err(std::io::Error::from_raw_os_error(-error)).context("cannot read the ring buffer")
-            }
-            _ => Ok(decode_all(
-                self.records.take().into_iter().map(|record| (record, 1)),
-                &mut self.undecodable,
-            )),
-        }
+        let records = self.events.batch()?.into_iter().map(|record| (record, 1));
+        Ok(decode_all(records, &mut self.undecodable))
     }
 
     /// Empties the counters, so that each hit's next occurrence is a first again.
@@ -181,7 +171,17 @@ fn decode(mut record: &[u8], count: u64) -> Option<Unnamed> {
     let (comm, flags) = (text(&take::<16>(record)?), u32::from_ne_bytes(take(record)?));
     let (_bits, key) = (take::<4>(record)?, take(record)?);
     let [pid, argc] = [(); 2].map(|()| take(record).map_or(0, u32::from_ne_bytes));
-    let target = Target::decode(&key, record.chunks(ARGUMENT_BYTES).take(argc as usize).map(text).collect())?;
+    let is_reply = flags & REPLY != 0;
+    let direction = if is_reply { Direction::Ingress } else { Direction::Egress };
+    let target = Target::decode(
+        &key,
+        direction,
+        record.chunks(ARGUMENT_BYTES).take(argc as usize).map(text).collect(),
+    )?;
     let (blocked, starting) = (flags & BLOCKED != 0, flags & STARTING != 0);
-    Some((pod, container, Hit { pod: None, container: None, target, blocked, starting, comm, pid, count }))
+    Some((
+        pod,
+        container,
+        Hit { pod: None, container: None, target, blocked, starting, is_reply, comm, pid, count },
+    ))
 }

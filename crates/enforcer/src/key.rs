@@ -2,11 +2,14 @@
 
 use std::net::IpAddr;
 
-use crate::layout::{HIDDEN_ALPN, KEY_BYTES, KEY_DATA_BYTES, NAME_TAG, UNREADABLE};
-use crate::{Alpn, Behavior, HostId, Protocol, Side, Target, Value};
+use crate::layout::{HIDDEN_ALPN, HOST_TAG, KEY_BYTES, KEY_DATA_BYTES, LABEL_MARK, NAME_TAG, UNREADABLE};
+use crate::{Alpn, Behavior, Connection, HostId, Protocol, Side, Target, Value};
 
 /// The `dns` lists are judged in user space alone, with the labels reversed so that a parent is a prefix.
 pub(crate) const QUESTION_TAG: u8 = 255;
+
+/// The class of ports that an address or a host has after its tag.
+const EVERY_PORT: &[u8] = &[0, 0];
 
 /// In this order a prefix comes directly before all that it covers.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -46,20 +49,32 @@ impl Key {
         bytes
     }
 
-    /// A question about `host`, as it stands in a packet.
-    pub(crate) fn question(host: &str) -> Self {
-        let labels =
-            host.split('.').chain([""]).flat_map(|label| [&[label.len() as u8], label.as_bytes()].concat());
-        Self::new(Behavior::Dns as u8, &[&labels.collect::<Vec<_>>()])
+    /// What the DNS names that a listed name or `*.NAME` matches start with. A name that is too long has no key.
+    pub(crate) fn dns_name(host: &str) -> Option<Self> {
+        let parent = host.strip_prefix("*.");
+        let mut bytes = Vec::new();
+        for label in parent.unwrap_or(host).rsplit('.') {
+            bytes.push(LABEL_MARK | label.len() as u8);
+            bytes.extend(label.as_bytes());
+        }
+        let (end, end_bits) = if parent.is_some() { (LABEL_MARK, 1) } else { (0, 8) };
+        Self::new(HOST_TAG, &[&bytes, &[end]]).head(8 * (1 + bytes.len() as u16) + end_bits)
     }
 
-    fn host(HostId(id): HostId) -> Self {
-        Self::new(NAME_TAG, &[&[0; 7], &id.to_ne_bytes()])
+    /// The same address or host, for the ports of one class in place of every port.
+    pub(crate) fn in_port_class(&self, class: u16) -> Self {
+        let mut key = self.clone();
+        key.bytes[1..3].copy_from_slice(&class.to_be_bytes());
+        key
+    }
+
+    pub(crate) fn host(HostId(id): HostId) -> Self {
+        Self::new(NAME_TAG, &[EVERY_PORT, &id.to_ne_bytes()])
     }
 
     fn address(address: IpAddr) -> Self {
         let (family, bytes) = family_and_bytes(address);
-        Self::new(Behavior::Network as u8, &[&[family], &bytes])
+        Self::new(Behavior::Network as u8, &[EVERY_PORT, &[family], &bytes])
     }
 
     fn reversed(name: &str, end: &[u8]) -> Self {
@@ -73,11 +88,19 @@ impl Key {
         let unseen = |parts: &[&[u8]]| (side == Side::Deny).then(|| key(parts));
         let tls = Protocol::Tls as u8;
         let keys = match value {
-            Value::All | Value::Service(_) => [None, None, None],
-            Value::Net(net) => [Self::address(net.addr()).head(16 + u16::from(net.prefix_len())), None, None],
-            Value::Host(name) if behavior == Behavior::Dns => [Some(Self::reversed(name, b"\0")), None, None],
-            Value::Host(name) => [Some(Self::host(HostId::of(name))), None, None],
-            Value::Subdomains(name) => [Some(Self::reversed(name, b".")), None, None],
+            Value::All | Value::Service(..) => [None, None, None],
+            Value::Net(net, _) => {
+                [Self::address(net.addr()).head(32 + u16::from(net.prefix_len())), None, None]
+            }
+            Value::Host(name, _) if behavior == Behavior::Dns => {
+                [Some(Self::reversed(name, b"\0")), None, None]
+            }
+            Value::Subdomains(name, _) if behavior == Behavior::Dns => {
+                [Some(Self::reversed(name, b".")), None, None]
+            }
+            Value::Host(..) | Value::Subdomains(..) => {
+                [value.host().map(|host| Self::host(HostId::of(&host))), None, None]
+            }
             Value::Protocol(protocol, None) => [Some(key(&[&[*protocol as u8]])), None, None],
             Value::Protocol(_, Some(alpn)) => [
                 Some(key(&[&[tls, alpn.len() as u8], alpn.as_bytes()])),
@@ -98,7 +121,7 @@ impl Key {
     pub(crate) fn of_target(target: &Target) -> Vec<Self> {
         let key = |parts: &[&[u8]]| Self::new(target.behavior() as u8, parts);
         vec![match target {
-            Target::Net { address, hosts } => {
+            Target::Net(Connection { address, hosts, .. }) => {
                 return hosts.iter().copied().map(Self::host).chain([Self::address(*address)]).collect();
             }
             Target::Protocol(protocol, Alpn::None) => key(&[&[*protocol as u8, 0]]),

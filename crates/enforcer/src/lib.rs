@@ -1,7 +1,7 @@
 //! Limits in the kernel what pods open, execute and talk to. No Kubernetes, and no async runtime.
 //!
 //! A policy's [`Value`]s become its [`Rules`]. The [`Enforcer`] flattens all the rules of a pod into one trie, which
-//! the programs in `bpf/` consult once for each decision, and gives back their [`Hit`]s.
+//! the programs in `bpf/` consult for each decision, and gives back their [`Hit`]s.
 //!
 //! What must stay true:
 //!
@@ -10,6 +10,7 @@
 //! - Everything is pinned, so it outlasts the process. Only [`cleanup`] lifts it.
 //! - A full buffer loses a report, counts the loss, and changes no verdict.
 
+mod answers;
 mod cgroups;
 mod containers;
 mod enforcer;
@@ -17,9 +18,12 @@ mod hits;
 mod key;
 mod layout;
 mod links;
+mod migration;
 mod programs;
 #[cfg(test)]
 mod released;
+mod resets;
+mod ring;
 mod rules;
 mod self_test;
 mod slots;
@@ -29,6 +33,6 @@ mod value;
 pub use enforcer::{Enforcer, Options, Placement, Pod};
 pub use hits::{Hit, Loss};
 pub use links::cleanup;
-pub use rules::{Cause, Rules, Side};
-pub use target::{Alpn, HostId, Target};
-pub use value::{Behavior, Protocol, Service, Value};
+pub use rules::{Cause, Rules, SearchDomain, Side};
+pub use target::{Alpn, Connection, Direction, HostId, Target, Transport};
+pub use value::{Behavior, Ports, Protocol, Service, Value};

@@ -28,6 +28,10 @@ fn is_in_bpf_fs(path: &Path) -> bool {
     nearest.is_some_and(|it| it.f_type as u64 == BPF_FS_MAGIC)
 }
 
+pub(crate) fn open_map(maps: &Path, name: &str) -> Result<MapHandle> {
+    MapHandle::from_pinned_path(maps.join(name)).with_context(|| format!("cannot open the map {name}"))
+}
+
 impl Pins {
     pub(crate) fn open(top: &Path) -> Result<Self> {
         ensure!(is_in_bpf_fs(top), "{} is not in a bpf file system; mount one on the node", top.display());
@@ -37,8 +41,7 @@ impl Pins {
     }
 
     pub(crate) fn map(&self, name: &str) -> Result<MapHandle> {
-        MapHandle::from_pinned_path(self.maps.join(name))
-            .with_context(|| format!("cannot open the map {name}"))
+        open_map(&self.maps, name)
     }
 
     /// Has `programs` run for `cgroup`, in place of an earlier daemon's and with no moment without either.

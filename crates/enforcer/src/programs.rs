@@ -5,10 +5,13 @@ use std::os::fd::AsRawFd;
 use std::path::Path;
 
 use anyhow::{Context, Result, anyhow};
-use libbpf_rs::{Link, Object, ObjectBuilder, PrintLevel, Program};
+use libbpf_rs::{Link, Object, ObjectBuilder, PrintLevel, Program, ProgramInput};
 
 static NETWORK: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/network.o"));
 static FILES: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/files.o"));
+
+/// The one network program that is run by a call, and attached to nothing.
+const RESTORE: &str = "restore";
 
 /// Programs that load, and fail, together.
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -24,7 +27,7 @@ impl Family {
     pub(crate) fn programs(self) -> &'static [&'static str] {
         match self {
             // Answers must be learnt before anything is refused for want of them.
-            Self::Network => &["ingress", "egress", "connect4", "connect6"],
+            Self::Network => &["ingress", "release", "egress", "connect4", "connect6"],
             Self::Files => &["pod_open", "pod_exec"],
             Self::MachineFiles => &["machine_open", "machine_exec"],
         }
@@ -43,13 +46,24 @@ impl Programs {
         let bytes = if family == Family::Network { NETWORK } else { FILES }.to_vec();
         let mut object = ObjectBuilder::default().pin_root_path(pins)?.open_memory(&bytes)?;
         for mut program in object.progs_mut() {
-            program.set_autoload(family.programs().iter().any(|name| program.name() == *name));
+            let is_wanted = family.programs().iter().chain([&RESTORE]).any(|name| program.name() == *name);
+            program.set_autoload(is_wanted);
         }
         Ok(Self { family, object: object.load()? })
     }
 
     pub(crate) fn get(&self, name: &str) -> Result<Program<'_>> {
         self.object.progs().find(|it| it.name() == name).ok_or_else(|| anyhow!("there is no program {name}"))
+    }
+
+    /// Adds a `struct grant` to its pod's table of answers.
+    pub(crate) fn restore(&self, grant: &[u8]) -> Result<()> {
+        // The kernel takes the input for a frame, and strips its Ethernet header.
+        let frame = [&[0; 14], grant].concat();
+        let program =
+            self.object.progs_mut().find(|it| it.name() == RESTORE).context("a program is missing")?;
+        let input = ProgramInput { data_in: Some(&frame), ..ProgramInput::default() };
+        program.test_run(input).map(drop).context("cannot restore a looked-up address")
     }
 
     /// Attaches one to `cgroup`, beside any other software's. A program for the machine does not use that.

@@ -9,7 +9,7 @@ use libbpf_rs::btf::{Btf, BtfType, HasSize, ReferencesType};
 
 use crate::layout::{self, VERSION};
 use crate::programs::Family;
-use crate::rules::flatten;
+use crate::rules::PodRules;
 use crate::{Behavior, Rules, Side, Value};
 
 #[test]
@@ -87,6 +87,8 @@ fn entries() -> Vec<String> {
             (Behavior::Network, Side::Allow, "192.0.2.0/25"),
             (Behavior::Network, Side::Deny, "2001:db8::1"),
             (Behavior::Network, Side::Allow, "api.example.com"),
+            (Behavior::Network, Side::Deny, "*.example.com:16384-32767"),
+            (Behavior::Network, Side::Allow, "192.0.2.200:16384-32767"),
             (Behavior::Protocol, Side::Deny, "ssh"),
             (Behavior::Protocol, Side::Allow, "tls/h2"),
             (Behavior::Exec, Side::Deny, "/bin/sh"),
@@ -102,14 +104,20 @@ fn entries() -> Vec<String> {
         ],
     );
     let hex = |bytes: &[u8]| format!("{} of {}", pki::hex(bytes).trim_end_matches("00"), bytes.len());
-    let policies = [&blocking, &watching];
-    let trie = flatten(&policies, false).map(|it| {
-        format!("rule {} is {}", hex(&it.key.for_kernel()), hex(&layout::verdict(it.flags, 1, it.name)))
+    let mut trie = Vec::new();
+    let flattened = PodRules::new(vec![&blocking, &watching], false, &[]).flatten(|key, verdict| {
+        trie.push(format!("rule {} is {}", hex(&key.for_kernel()), hex(&verdict.encode())));
+        Ok::<_, std::convert::Infallible>(())
     });
+    flattened.unwrap();
     let others = [
         format!("container {}", hex(&layout::running_container(7))),
         format!("address {}", hex(&layout::address([192, 0, 2, 1].into()))),
-        format!("hit flags {:?}, losses {:?}", [layout::BLOCKED, layout::STARTING], layout::LOSSES),
+        format!(
+            "hit flags {:?}, losses {:?}",
+            [layout::BLOCKED, layout::STARTING, layout::REPLY],
+            layout::LOSSES
+        ),
     ];
-    trie.chain(others).collect()
+    trie.into_iter().chain(others).collect()
 }

@@ -18,6 +18,7 @@ use rustix::net::{AddressFamily, SendFlags, SocketType};
 use crate::layout::{self, QUIET};
 use crate::links::Pins;
 use crate::programs::{Family, Programs};
+use crate::rules::PodRules;
 use crate::{Behavior, Rules, Side, Value, slots};
 
 pub(crate) fn run(programs: &Programs, pins: &Pins, cgroup_root: &Path) -> Result<()> {
@@ -32,7 +33,7 @@ pub(crate) fn run(programs: &Programs, pins: &Pins, cgroup_root: &Path) -> Resul
             (Behavior::Open, Value::Path("/proc".into())),
         ];
         let rules = Rules::new(true, denied.map(|(behavior, value)| (behavior, Side::Deny, value)));
-        slots::set_all(&pods, &[(id, &slots::build(&[&rules], false, QUIET)?)])
+        slots::set_all(&pods, &[(id, &slots::build(&PodRules::new(vec![&rules], false, &[]), QUIET)?)])
             .into_iter()
             .collect::<Result<()>>()?;
         containers.update(&id.to_ne_bytes(), &layout::running_container(id), MapFlags::ANY)?;

@@ -8,8 +8,8 @@ use std::os::fd::{AsFd, AsRawFd};
 use anyhow::{Context, Result};
 use libbpf_rs::{MapCore, MapFlags, MapHandle, MapType};
 
-use crate::layout::{self, KEY_BYTES, VERDICT_BYTES};
-use crate::rules::{Digest, Rules, flatten};
+use crate::layout::{self, KEY_BYTES, VERDICT_BYTES, Verdict};
+use crate::rules::{Digest, PodRules};
 
 /// For a whole node. Each takes about 400 bytes of kernel memory, and twice that during a swap.
 const MAX_ENTRIES: u32 = 500_000;
@@ -22,9 +22,9 @@ pub(crate) struct Budget {
 }
 
 impl Budget {
-    pub(crate) fn admit(&mut self, digest: Digest, policies: &[&Rules]) -> Result<(), String> {
+    pub(crate) fn admit(&mut self, digest: Digest, rules: &PodRules<'_>) -> Result<(), String> {
         if !self.admitted.contains(&digest) {
-            let total = self.entries + policies.iter().map(|it| it.size()).sum::<usize>();
+            let total = self.entries + rules.size();
             if total > MAX_ENTRIES as usize {
                 return Err(format!("the node's rules would pass {MAX_ENTRIES} entries; shorten the lists"));
             }
@@ -35,39 +35,41 @@ impl Budget {
     }
 }
 
-/// Names the trie for these policies, whatever their order.
-pub(crate) fn digest(policies: &[&Rules], exempt: bool) -> Digest {
-    let mut digests: Vec<_> = policies.iter().map(|it| it.digest).chain([[exempt.into(); 32]]).collect();
-    digests.sort_unstable();
-    pki::sha256(digests.as_flattened())
+/// A new trie, with `extra` among the flags of each entry.
+pub(crate) fn build(rules: &PodRules<'_>, extra: u32) -> Result<MapHandle> {
+    let trie = new_map(MapType::LpmTrie, "rules", [KEY_BYTES, VERDICT_BYTES], MAX_ENTRIES)?;
+    let stamp = layout::number(&rules.digest()) as u32 | 1;
+    let stored = rules.flatten(|key, verdict| {
+        let verdict = Verdict { flags: verdict.flags | extra, stamp, ..verdict };
+        trie.update(&key.for_kernel(), &verdict.encode(), MapFlags::ANY)
+    });
+    stored.context("cannot store the rules")?;
+    Ok(trie)
 }
 
-/// A new trie, with `extra` among the flags of each entry.
-pub(crate) fn build(policies: &[&Rules], exempt: bool, extra: u32) -> Result<MapHandle> {
+/// A map for one pod, whose entries take memory only once they are stored.
+pub(crate) fn new_map(
+    kind: MapType,
+    name: &str,
+    [key, value]: [usize; 2],
+    entries: u32,
+) -> Result<MapHandle> {
     let options = libbpf_sys::bpf_map_create_opts {
         sz: size_of::<libbpf_sys::bpf_map_create_opts>() as _,
         map_flags: libbpf_sys::BPF_F_NO_PREALLOC,
         ..Default::default()
     };
-    let trie = MapHandle::create(
-        MapType::LpmTrie,
-        Some("rules"),
-        KEY_BYTES as u32,
-        VERDICT_BYTES as u32,
-        MAX_ENTRIES,
-        &options,
-    );
-    let trie = trie.context("cannot make a map for the rules")?;
-    let stamp = layout::number(&digest(policies, exempt)) as u32 | 1;
-    for entry in flatten(policies, exempt) {
-        let verdict = layout::verdict(entry.flags | extra, stamp, entry.name);
-        let stored = trie.update(&entry.key.for_kernel(), &verdict, MapFlags::ANY);
-        stored.context("cannot store the rules")?;
-    }
-    Ok(trie)
+    MapHandle::create(kind, Some(name), key as u32, value as u32, entries, &options)
+        .with_context(|| format!("cannot make a map for the {name}"))
 }
 
-/// Gives each cgroup its trie, and says how that went for each.
+/// Every key and value of a hash map. A key that is deleted meanwhile makes the kernel start again, hence the bound.
+pub(crate) fn read_all(map: &MapHandle) -> impl Iterator<Item = (Vec<u8>, Vec<u8>)> {
+    let keys = map.keys().take(2 * map.max_entries() as usize);
+    keys.filter_map(|key| map.lookup(&key, MapFlags::ANY).ok()?.map(|value| (key, value)))
+}
+
+/// Gives each cgroup its inner map, and says how that went for each.
 pub(crate) fn set_all(pods: &MapHandle, slots: &[(u64, &MapHandle)]) -> Vec<Result<()>> {
     let keys: Vec<_> = slots.iter().map(|(cgroup, _)| cgroup.to_ne_bytes()).collect();
     let values: Vec<_> = slots.iter().map(|(_, trie)| trie.as_fd().as_raw_fd().to_ne_bytes()).collect();
@@ -98,17 +100,20 @@ pub(crate) fn delete_all(map: &MapHandle, keys: &[Vec<u8>]) -> Result<()> {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::{Behavior, Side, Value};
+    use crate::{Behavior, Ports, Rules, Side, Value};
 
     #[test]
     fn a_shared_trie_counts_once_and_one_too_many_spoils_no_other() {
         let list = |count: u32| {
-            let addresses = (0..count).map(|at| Value::address(at.to_be_bytes().into()));
+            let addresses = (0..count).map(|at| Value::address(at.to_be_bytes().into(), Ports::ALL));
             Rules::new(true, addresses.map(|value| (Behavior::Network, Side::Deny, value)))
         };
         let (large, small, mut budget) = (list(1000), list(1), Budget::default());
-        let admitted = [(1, &large, 300), (1, &large, 300), (2, &large, 300), (3, &small, 1)]
-            .map(|(name, rules, copies)| budget.admit([name; 32], &vec![rules; copies]).is_ok());
+        let admitted = [(1, &large, 300), (1, &large, 300), (2, &large, 300), (3, &small, 1)].map(
+            |(name, rules, copies)| {
+                budget.admit([name; 32], &PodRules::new(vec![rules; copies], false, &[])).is_ok()
+            },
+        );
         assert_eq!(admitted, [true, true, false, true]);
     }
 }

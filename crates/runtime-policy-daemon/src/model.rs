@@ -85,6 +85,8 @@ pub(crate) struct Pod {
     pub(crate) account: String,
     /// The runtime's id and the name of each container in its status, the last that ended too.
     pub(crate) containers: Vec<(String, String)>,
+    /// Those of its `dnsConfig`.
+    pub(crate) search_domains: Vec<String>,
     /// Whether a container runs and none is meant to stop, so that it must have a cgroup.
     pub(crate) is_running: bool,
     pub(crate) is_finished: bool,

@@ -26,6 +26,13 @@ type Listed = Object<v1::Pod, Spec, Status>;
 #[serde(default, rename_all = "camelCase")]
 struct Spec {
     service_account_name: String,
+    dns_config: DnsConfig,
+}
+
+#[derive(Clone, Default, Deserialize)]
+#[serde(default)]
+struct DnsConfig {
+    searches: Vec<String>,
 }
 
 #[derive(Clone, Default, Deserialize)]
@@ -125,6 +132,7 @@ fn summarise(Listed { metadata, spec, status, .. }: Listed) -> Pod {
             .and_then(Controller::of),
         account: spec.service_account_name,
         containers: containers.collect(),
+        search_domains: spec.dns_config.searches,
         is_running: metadata.deletion_timestamp.is_none() && all().any(|it| it.state.running.is_some()),
         is_finished: matches!(status.phase.as_str(), "Succeeded" | "Failed"),
         labels: metadata.labels.unwrap_or_default(),

@@ -1,12 +1,16 @@
 //! One policy's lists, ready to be judged by.
 
+mod hosts;
+mod port_classes;
 mod trie;
 
 use std::collections::{BTreeMap, BTreeSet};
 
-pub(crate) use self::trie::flatten;
+pub use self::hosts::SearchDomain;
+pub(crate) use self::trie::PodRules;
 use crate::key::Key;
-use crate::{Behavior, HostId, Target, Value};
+use crate::layout::NAME_TAG;
+use crate::{Behavior, Connection, Direction, HostId, Ports, Target, Value};
 
 pub(crate) type Digest = [u8; 32];
 
@@ -33,15 +37,18 @@ pub enum Cause {
 pub struct Rules {
     enforces: bool,
     /// Sorted.
-    entries: Box<[(Key, Side)]>,
+    entries: Box<[(Key, Side, Ports)]>,
     /// The lengths that the entries have.
     lengths: BTreeSet<u16>,
     /// Where `*` stands.
     stars: BTreeSet<(Behavior, Side)>,
     /// Which lists are not empty.
     filled: BTreeSet<(Behavior, Side)>,
+    /// The names and wildcards of `network`.
     hosts: BTreeMap<HostId, String>,
-    pub(crate) digest: Digest,
+    /// That of the entries for those, if there are any.
+    hosts_digest: Option<Digest>,
+    digest: Digest,
 }
 
 impl Rules {
@@ -50,22 +57,22 @@ impl Rules {
         let (mut entries, mut stars, mut filled, mut hosts) =
             (Vec::new(), BTreeSet::new(), BTreeSet::new(), BTreeMap::new());
         for (behavior, side, value) in values {
-            entries.extend(Key::of_value(behavior, side, &value).into_iter().map(|key| (key, side)));
+            let keys = Key::of_value(behavior, side, &value);
+            entries.extend(keys.into_iter().map(|key| (key, side, value.ports())));
             filled.insert((behavior, side));
-            match (behavior, value) {
-                (_, Value::All) => _ = stars.insert((behavior, side)),
-                (Behavior::Network, Value::Host(name)) => _ = hosts.insert(HostId::of(&name), name),
-                _ => {}
+            if value == Value::All {
+                stars.insert((behavior, side));
             }
+            let host = value.host().filter(|_| behavior == Behavior::Network);
+            hosts.extend(host.map(|host| (HostId::of(&host), host)));
         }
         entries.sort_unstable();
         entries.dedup();
-        let mut text = format!("{enforces}{stars:?}{filled:?}").into_bytes();
-        for (key, side) in &entries {
-            text.extend([*side as u8].iter().chain(&key.bits.to_be_bytes()).chain(&key.bytes));
-        }
-        let lengths = entries.iter().map(|(key, _)| key.bits).collect();
-        Self { enforces, entries: entries.into(), lengths, stars, filled, hosts, digest: pki::sha256(&text) }
+        let digest = digest_of(format!("{enforces}{stars:?}{filled:?}"), entries.iter());
+        let of_hosts = entries.iter().filter(|(key, ..)| key.tag() == NAME_TAG);
+        let hosts_digest = (!hosts.is_empty()).then(|| digest_of(String::new(), of_hosts));
+        let lengths = entries.iter().map(|(key, ..)| key.bits).collect();
+        Self { enforces, entries: entries.into(), lengths, stars, filled, hosts, hosts_digest, digest }
     }
 
     /// Whether they block.
@@ -78,23 +85,28 @@ impl Rules {
         self.filled.iter().any(|(used, _)| *used == behavior)
     }
 
-    /// The name behind an id, if these rules have it.
-    pub fn host(&self, id: HostId) -> Option<&str> {
-        self.hosts.get(&id).map(String::as_str)
+    /// The value of these rules that the pod was given the connection's address for: a name before a wildcard.
+    pub fn host(&self, connection: &Connection) -> Option<&str> {
+        let listed = connection.hosts.iter().filter_map(|id| self.hosts.get(id));
+        listed.min_by_key(|host| (host.starts_with('*'), *host)).map(String::as_str)
     }
 
     /// Whether these rules alone object to `target`.
     pub fn condemn(&self, target: &Target) -> Option<Cause> {
         let (behavior, keys) = (target.behavior(), Key::of_target(target));
+        let connection = if let Target::Net(connection) = target { Some(connection) } else { None };
+        let port = connection.map_or(0, Connection::peer_port);
         let lists = |side| {
             let mut heads =
                 keys.iter().flat_map(|key| self.lengths.iter().filter_map(|bits| key.head(*bits)));
-            heads.any(|head| self.entries.binary_search(&(head, side)).is_ok())
+            heads.any(|head| self.ports_of(&head, side).any(|ports| ports.contains(port)))
         };
+        let is_reply = connection.is_some_and(|connection| connection.direction == Direction::Ingress);
         let is_dns = behavior == Behavior::Dns;
         if lists(Side::Deny) {
             Some(Cause::Listed)
-        } else if lists(Side::Allow) || (is_dns && self.stars.contains(&(behavior, Side::Allow))) {
+        } else if is_reply || lists(Side::Allow) || (is_dns && self.stars.contains(&(behavior, Side::Allow)))
+        {
             None
         } else {
             let expects_others = is_dns && self.filled.contains(&(behavior, Side::Allow));
@@ -102,14 +114,25 @@ impl Rules {
         }
     }
 
-    /// At most so many entries of a trie come from them.
-    pub(crate) fn size(&self) -> usize {
-        self.entries.len() + self.hosts.len() + Behavior::ALL.len()
+    /// The ports with which one list has exactly this key.
+    fn ports_of(&self, key: &Key, side: Side) -> impl Iterator<Item = Ports> {
+        let first = self.entries.partition_point(|entry| (&entry.0, entry.1) < (key, side));
+        let equal = self.entries[first..].iter().take_while(move |entry| (&entry.0, entry.1) == (key, side));
+        equal.map(|(.., ports)| *ports)
     }
 
     fn denies_by_default(&self, behavior: Behavior) -> bool {
         self.stars.contains(&(behavior, Side::Deny))
     }
+}
+
+fn digest_of<'a>(preamble: String, entries: impl Iterator<Item = &'a (Key, Side, Ports)>) -> Digest {
+    let mut bytes = preamble.into_bytes();
+    for (key, side, ports) in entries {
+        bytes.extend([*side as u16, ports.first, ports.last, key.bits].map(u16::to_be_bytes).as_flattened());
+        bytes.extend(&key.bytes);
+    }
+    pki::sha256(&bytes)
 }
 
 #[cfg(test)]

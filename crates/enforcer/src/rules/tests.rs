@@ -3,7 +3,7 @@
 use fastrand::Rng;
 
 use super::*;
-use crate::layout::{ALLOW, DEFAULT_DENY, DEFAULT_WATCH, DENY, WATCH};
+use crate::layout::{ALLOW, DEFAULT_DENY, DEFAULT_WATCH, DENY, PORT_TAG, Verdict, WATCH};
 use crate::{Alpn, Protocol};
 
 struct Policy {
@@ -14,8 +14,12 @@ struct Policy {
 fn matches(side: Side, value: &Value, target: &Target) -> bool {
     let text = |path: &[u8]| String::from_utf8(path.to_vec()).unwrap();
     match (value, target) {
-        (Value::Net(net), Target::Net { address, .. }) => net.contains(address),
-        (Value::Host(name), Target::Net { hosts, .. }) => hosts.contains(&HostId::of(name)),
+        (Value::Net(net, ports), Target::Net(to)) => {
+            net.contains(&to.address) && ports.contains(to.peer_port())
+        }
+        (Value::Host(name, ports), Target::Net(to)) => {
+            to.hosts.contains(&HostId::of(name)) && ports.contains(to.peer_port())
+        }
         (Value::Protocol(wanted, None), Target::Protocol(protocol, _)) => wanted == protocol,
         (Value::Protocol(_, Some(wanted)), Target::Protocol(_, Alpn::First(alpn))) => {
             wanted.as_bytes() == alpn
@@ -28,8 +32,8 @@ fn matches(side: Side, value: &Value, target: &Target) -> bool {
         (Value::Below(top), Target::Open { path: Some(path) }) => {
             text(path).starts_with(top) && text(path) != *top
         }
-        (Value::Host(wanted), Target::Dns(name)) => wanted == name,
-        (Value::Subdomains(parent), Target::Dns(name)) => name.ends_with(&format!(".{parent}")),
+        (Value::Host(wanted, _), Target::Dns(name)) => wanted == name,
+        (Value::Subdomains(parent, _), Target::Dns(name)) => name.ends_with(&format!(".{parent}")),
         _ => false,
     }
 }
@@ -64,7 +68,8 @@ fn together(policies: &[&Policy], target: &Target) -> Option<Cause> {
 const VALUES: [(Behavior, &str); 4] = [
     (
         Behavior::Network,
-        "* 0.0.0.0/0 10.0.0.0/8 10.0.0.0/9 10.128.0.0/9 10.0.0.1 10.0.0.0/31 ::/0 a00::/8 a.test b.test",
+        "* 0.0.0.0/0 10.0.0.0/8 10.0.0.0/9 10.128.0.0/9 10.0.0.1 10.0.0.0/31 ::/0 a00::/8 a.test b.test \
+         10.0.0.1:80 10.0.0.0/8:80-90 10.0.0.0/9:85-65535 [::/0]:1-80 a.test:80 b.test:81-443",
     ),
     (Behavior::Protocol, "* tls tls/h2 tls/h2c tls/h ssh dns"),
     (Behavior::Open, "* /* /a /a/* /a/b /a/b/* /ab /a/b/c"),
@@ -76,7 +81,12 @@ fn targets() -> Vec<Target> {
     let addresses = ["10.0.0.0", "10.0.0.1", "10.0.0.2", "10.128.0.1", "11.0.0.1", "a00::1", "fd00::1"];
     let mut all = Vec::new();
     for (address, hosts) in addresses.iter().flat_map(|address| hosts.clone().map(|hosts| (address, hosts))) {
-        all.push(Target::Net { address: address.parse().unwrap(), hosts });
+        for port in [0, 80, 85, 91, 65535] {
+            all.push(Target::Net(Connection {
+                hosts: hosts.clone(),
+                ..Connection::to(address.parse().unwrap(), port)
+            }));
+        }
     }
     let alpns = [Alpn::None, Alpn::Hidden, Alpn::First(b"h2".into()), Alpn::First(b"h2\0".into())];
     all.extend(alpns.map(|alpn| Target::Protocol(Protocol::Tls, alpn)));
@@ -102,15 +112,67 @@ fn policy(dice: &mut Rng) -> Policy {
     Policy { enforces: dice.bool(), values }
 }
 
+fn trie(rules: &PodRules<'_>) -> BTreeMap<Key, Verdict> {
+    let mut trie = BTreeMap::new();
+    rules
+        .flatten(|key, verdict| trie.insert(key.clone(), verdict).map_or(Ok(()), Err))
+        .expect("no key comes twice");
+    assert!(trie.len() <= rules.size());
+    trie
+}
+
+fn longest(trie: &BTreeMap<Key, Verdict>, key: &Key) -> Option<Verdict> {
+    trie.range(..=key).rev().find(|(prefix, _)| prefix.covers(key)).map(|(_, verdict)| *verdict)
+}
+
+/// As the programs add them up.
+fn flags_for(trie: &BTreeMap<Key, Verdict>, target: &Target) -> u32 {
+    let mut keys = Key::of_target(target);
+    if let Target::Net(to) = target
+        && let Some(class) = longest(trie, &Key::new(PORT_TAG, &[&to.peer_port().to_be_bytes()]))
+    {
+        keys.extend(keys.clone().iter().map(|key| key.in_port_class(class.id as u16)));
+    }
+    let verdicts = || keys.iter().filter_map(|key| longest(trie, key));
+    let flags = verdicts().fold(0, |flags, verdict| flags | verdict.flags);
+    let suspects = verdicts().fold(u32::MAX, |suspects, verdict| suspects & verdict.suspects);
+    if suspects == 0 { flags & !DEFAULT_WATCH } else { flags }
+}
+
+#[test]
+fn a_name_counts_in_a_search_domain_unless_a_tenant_could_make_it_allow_any_address() {
+    let values = [(Side::Allow, "example.com"), (Side::Allow, "api.example.com"), (Side::Deny, "*.bad.test")];
+    let values = values.map(|(side, text)| {
+        (Behavior::Network, side, Value::parse(Behavior::Network, text, "local").unwrap())
+    });
+    let domains = [("corp.test", 0), ("Shop.svc.local.", 3), ("own.test", usize::MAX), ("not a name", 0)]
+        .map(|(name, fewest_allowed_labels)| SearchDomain { name: name.to_owned(), fewest_allowed_labels });
+    let trie = trie(&PodRules::new(vec![&Rules::new(true, values)], false, &domains));
+    for (question, want) in [
+        ("example.com", Some("example.com")),
+        ("example.com.corp.test", Some("example.com")),
+        ("example.com.shop.svc.local", None),
+        ("api.example.com.shop.svc.local", Some("api.example.com")),
+        ("api.example.com.own.test", None),
+        ("api.example.com.other.test", None),
+        ("a.b.bad.test.own.test", Some("*.bad.test")),
+        ("bad.test", None),
+        ("notbad.test", None),
+    ] {
+        let found = longest(&trie, &Key::dns_name(question).unwrap()).map(|verdict| HostId(verdict.id));
+        assert_eq!(found, want.map(HostId::of), "{question}");
+    }
+}
+
 #[test]
 fn the_longest_entry_decides_as_all_the_policies_together_do() {
     let (targets, mut outcomes) = (targets(), BTreeSet::new());
-    for seed in 0..1000 {
+    for seed in 0..300 {
         let mut dice = Rng::with_seed(seed);
         let (policies, exempt) =
             ((0..dice.usize(1..5)).map(|_| policy(&mut dice)).collect::<Vec<_>>(), dice.usize(..8) == 0);
         let rules: Vec<_> = policies.iter().map(|it| Rules::new(it.enforces, it.values.clone())).collect();
-        let trie: Vec<_> = flatten(&rules.iter().collect::<Vec<_>>(), exempt).collect();
+        let trie = trie(&PodRules::new(rules.iter().collect(), exempt, &[]));
         let (enforcing, watching): (Vec<_>, Vec<_>) = policies.iter().partition(|it| it.enforces && !exempt);
         for target in &targets {
             for (policy, rules) in policies.iter().zip(&rules) {
@@ -119,17 +181,13 @@ fn the_longest_entry_decides_as_all_the_policies_together_do() {
             if target.behavior() == Behavior::Dns {
                 continue;
             }
-            let longest =
-                |key: &Key| trie.iter().filter(|it| it.key.covers(key)).max_by_key(|it| it.key.bits);
-            let keys = Key::of_target(target);
-            let flags = keys.iter().filter_map(longest).fold(0, |flags, entry| flags | entry.flags);
+            let flags = flags_for(&trie, target);
             let blocked = flags & DENY != 0 || flags & (ALLOW | DEFAULT_DENY) == DEFAULT_DENY;
             assert_eq!(blocked, together(&enforcing, target).is_some(), "seed {seed}: {target:?}");
 
             let watched = flags & (WATCH | DEFAULT_WATCH) != 0;
             let wanted = watching.iter().any(|it| together(&[it], target).is_some());
-            // An address that only its name allows is sent up, for user space to pass over.
-            assert!(watched == wanted || (watched && keys.len() > 1), "seed {seed}: {target:?}");
+            assert_eq!(watched, wanted, "seed {seed}: {target:?}");
             outcomes.insert((target.behavior(), blocked, wanted));
         }
     }

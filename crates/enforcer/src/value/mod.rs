@@ -1,12 +1,17 @@
 //! What may stand in a policy's lists.
 
+mod network;
+mod path;
+mod ports;
+
 use std::fmt;
 use std::net::IpAddr;
 
-use ipnet::{IpNet, Ipv4Net};
+use ipnet::IpNet;
 
-/// A key holds 256 bytes, with its tag and a final NUL.
-const MAX_PATH_BYTES: usize = 254;
+pub(crate) use self::network::hostname;
+pub use self::ports::Ports;
+
 const MAX_ALPN_BYTES: usize = 16;
 
 /// A kind of thing that a pod does.
@@ -86,13 +91,13 @@ pub enum Value {
     /// `*`.
     All,
     /// Addresses, without host bits.
-    Net(IpNet),
+    Net(IpNet, Ports),
     /// It matches nothing until the caller has replaced it with its addresses.
-    Service(Service),
+    Service(Service, Ports),
     /// A name, in lower case.
-    Host(String),
+    Host(String, Ports),
     /// Every name below this one.
-    Subdomains(String),
+    Subdomains(String, Ports),
     /// A protocol and, for TLS, perhaps an ALPN entry.
     Protocol(Protocol, Option<String>),
     /// One file.
@@ -106,87 +111,36 @@ impl Value {
     pub fn parse(behavior: Behavior, text: &str, cluster_domain: &str) -> Result<Self, &'static str> {
         let bare = text.trim_matches(|c: char| c.is_whitespace() || "\"'[]".contains(c));
         match behavior {
-            Behavior::Exec | Behavior::Open => path(text),
+            Behavior::Exec | Behavior::Open => path::parse(text),
             _ if bare == "*" => Ok(Self::All),
-            Behavior::Network => network(bare, cluster_domain),
+            Behavior::Network => network::parse_destination(bare, cluster_domain),
             Behavior::Protocol => protocol(bare),
-            Behavior::Dns => match bare.strip_prefix("*.") {
-                Some(parent) => hostname(parent).map(Self::Subdomains),
-                None if bare.parse::<IpAddr>().is_ok() => {
-                    Err("an address is not a name; use a network behavior")
-                }
-                None => hostname(bare).map(Self::Host),
-            },
+            Behavior::Dns => network::parse_question(bare),
+        }
+    }
+
+    /// The name or `*.NAME`, if it is either.
+    pub(crate) fn host(&self) -> Option<String> {
+        match self {
+            Self::Host(name, _) => Some(name.clone()),
+            Self::Subdomains(parent, _) => Some(format!("*.{parent}")),
+            _ => None,
+        }
+    }
+
+    pub(crate) fn ports(&self) -> Ports {
+        match self {
+            Self::Net(_, ports)
+            | Self::Service(_, ports)
+            | Self::Host(_, ports)
+            | Self::Subdomains(_, ports) => *ports,
+            _ => Ports::ALL,
         }
     }
 
     /// One address.
-    pub fn address(address: IpAddr) -> Self {
-        Self::Net(address.to_canonical().into())
-    }
-}
-
-fn network(text: &str, cluster_domain: &str) -> Result<Value, &'static str> {
-    if let Ok(address) = text.parse() {
-        return Ok(Value::address(address));
-    }
-    if let Some((address, length)) = text.split_once('/') {
-        return cidr(address, length)
-            .map(Value::Net)
-            .ok_or("it is not a CIDR such as 10.0.0.0/8 or fd00::/8");
-    }
-    if text.contains(':') {
-        return Err("it is not an address, and ports cannot be given");
-    }
-    let name = hostname(text)?;
-    let domain = cluster_domain.trim_matches('.').to_ascii_lowercase();
-    let inside = if name == domain {
-        Some("")
-    } else {
-        name.strip_suffix(&domain).and_then(|it| it.strip_suffix('.'))
-    };
-    let service = |host: Option<&str>, name: &str, namespace: &str| {
-        let service =
-            Service { namespace: namespace.to_owned(), name: name.to_owned(), host: host.map(str::to_owned) };
-        let is_named = name.starts_with(|c: char| c.is_ascii_alphabetic());
-        is_named.then_some(Value::Service(service)).ok_or("a Service's name starts with a letter")
-    };
-    match inside.map(|it| it.split('.').collect::<Vec<_>>()).as_deref() {
-        Some([name, namespace, "svc"]) => service(None, name, namespace),
-        Some([host, name, namespace, "svc"]) => service(Some(host), name, namespace),
-        Some(_) => Err("a name in the cluster's domain must be [HOST.]SERVICE.NAMESPACE.svc.DOMAIN"),
-        None if name.ends_with(".svc") => Err("a Service's name needs the cluster's domain after .svc"),
-        None => Ok(Value::Host(name)),
-    }
-}
-
-fn cidr(address: &str, length: &str) -> Option<IpNet> {
-    let length: u8 = length.parse().ok().filter(|_| length.bytes().all(|byte| byte.is_ascii_digit()))?;
-    let net = IpNet::new(address.parse().ok()?, length).ok()?.trunc();
-    match (net.addr(), net.addr().to_canonical()) {
-        (IpAddr::V6(_), IpAddr::V4(mapped)) => {
-            Ipv4Net::new(mapped, length.checked_sub(96)?).ok().map(IpNet::V4)
-        }
-        _ => Some(net),
-    }
-}
-
-fn hostname(text: &str) -> Result<String, &'static str> {
-    let name = text.strip_suffix('.').unwrap_or(text).to_ascii_lowercase();
-    let is_label = |label: &str| {
-        (1..=63).contains(&label.len())
-            && label.bytes().all(|byte| byte.is_ascii_alphanumeric() || byte == b'-')
-            && !label.starts_with('-')
-            && !label.ends_with('-')
-    };
-    match name.rsplit_once('.') {
-        _ if name.contains('*') => Err("a wildcard cannot stand there"),
-        _ if name.len() > 253 || !name.split('.').all(is_label) => Err("it is not a valid host name"),
-        None => Err("a host name needs at least two labels"),
-        Some((_, last)) if last.bytes().all(|byte| byte.is_ascii_digit()) => {
-            Err("it is neither an address nor a host name")
-        }
-        Some(_) => Ok(name),
+    pub fn address(address: IpAddr, ports: Ports) -> Self {
+        Self::Net(address.to_canonical().into(), ports)
     }
 }
 
@@ -201,24 +155,6 @@ fn protocol(text: &str) -> Result<Value, &'static str> {
     known
         .map(|it| Value::Protocol(*it, None))
         .ok_or("the protocols are tls, tls/ALPN, quic, ssh, dns, http/1.1 and http/2")
-}
-
-fn path(text: &str) -> Result<Value, &'static str> {
-    let path = text.trim();
-    let directory = path.strip_suffix('*').filter(|it| it.ends_with('/'));
-    match directory {
-        _ if text == "*" => Ok(Value::All),
-        _ if path == "*" => Err("* must stand alone, without spaces"),
-        _ if !path.starts_with('/') => Err("a path must be absolute"),
-        _ if path.contains('\0') => Err("a path cannot hold NUL"),
-        _ if path.len() > MAX_PATH_BYTES => {
-            Err("a path is at most 254 bytes; deny or allow a directory above it with /*")
-        }
-        _ if directory.unwrap_or(path).contains('*') => Err("* can only end a directory, as in /dir/*"),
-        Some(directory) => Ok(Value::Below(directory.to_owned())),
-        None if path.ends_with('/') => Err("a path cannot end in /; write /dir/* for what is below it"),
-        None => Ok(Value::Path(path.to_owned())),
-    }
 }
 
 #[cfg(test)]

@@ -9,19 +9,42 @@ fn parse(behavior: Behavior, text: &str) -> Result<Value, &'static str> {
 
 /// The plainest spelling of a value.
 fn spell(value: &Value) -> String {
+    let at = |host: String, ports: &Ports| match *ports {
+        Ports::ALL => host,
+        _ if host.contains(':') => format!("[{host}]:{ports}"),
+        _ => format!("{host}:{ports}"),
+    };
     match value {
         Value::All => "*".to_owned(),
-        Value::Net(net) => net.to_string(),
-        Value::Service(service) => format!("{service}.svc.cluster.local"),
-        Value::Host(text) | Value::Path(text) => text.clone(),
-        Value::Subdomains(parent) => format!("*.{parent}"),
+        Value::Net(net, ports) => at(net.to_string(), ports),
+        Value::Service(service, ports) => at(format!("{service}.svc.cluster.local"), ports),
+        Value::Host(name, ports) => at(name.clone(), ports),
+        Value::Subdomains(parent, ports) => at(format!("*.{parent}"), ports),
+        Value::Path(path) => path.clone(),
         Value::Protocol(protocol, None) => protocol.name().to_owned(),
         Value::Protocol(protocol, Some(alpn)) => format!("{}/{alpn}", protocol.name()),
         Value::Below(directory) => format!("{directory}*"),
     }
 }
 
-const ACCEPTED: [(Behavior, &str, &str); 17] = [
+const ACCEPTED: &[(Behavior, &str, &str)] = &[
+    (Network, "10.0.0.5:5432", "10.0.0.5/32:5432"),
+    (Network, " [\"10.1.0.0/16:8000-8100\"] ", "10.1.0.0/16:8000-8100"),
+    (Network, "[fd00::5]:443", "[fd00::5/128]:443"),
+    (Network, "fd00::5:443", "fd00::5:443/128"),
+    (Network, "[::ffff:10.0.0.5]:1-65535", "10.0.0.5/32:1-65535"),
+    (Network, "[fd00::/8]:443", "[fd00::/8]:443"),
+    (Network, "[fd00::]/8:443", "[fd00::/8]:443"),
+    (Network, "fd00::/8:443-443", "[fd00::/8]:443"),
+    (Network, "API.example.com.:443", "api.example.com:443"),
+    (Network, "*.Example.com", "*.example.com"),
+    (Network, "*.internal:443", "*.internal:443"),
+    (Network, "my_bucket.example.com", "my_bucket.example.com"),
+    (Network, "db.shop.svc.cluster.local:5432", "db.shop.svc.cluster.local:5432"),
+    (Network, "db.shop.svc", "db.shop.svc.cluster.local"),
+    (Network, "db-0.db.shop.svc.:5432", "db-0.db.shop.svc.cluster.local:5432"),
+    (Dns, "_mongodb._tcp.example.com", "_mongodb._tcp.example.com"),
+    (Dns, "localhost", "localhost"),
     (Network, " [\"10.1.2.3\"] ", "10.1.2.3/32"),
     (Network, "10.1.2.3/8", "10.0.0.0/8"),
     (Network, "::ffff:10.1.2.3", "10.1.2.3/32"),
@@ -43,12 +66,12 @@ const ACCEPTED: [(Behavior, &str, &str); 17] = [
 
 #[test]
 fn values_are_read_as_people_write_them() {
-    for (behavior, text, want) in ACCEPTED {
+    for (behavior, text, want) in ACCEPTED.iter().copied() {
         assert_eq!(parse(behavior, text).map(|it| spell(&it)).as_deref(), Ok(want), "{text}");
     }
     assert!(matches!(
         parse(Network, "db.shop.svc.cluster.local"),
-        Ok(Value::Service(Service { host: None, .. }))
+        Ok(Value::Service(Service { host: None, .. }, Ports::ALL))
     ));
     assert!(parse(Open, &format!("/{}", "a".repeat(253))).is_ok());
 }
@@ -57,14 +80,25 @@ fn values_are_read_as_people_write_them() {
 fn a_wrong_value_is_refused_with_its_cause() {
     for (behavior, text, cause) in [
         (Network, "", "valid host name"),
-        (Network, "*.example.test", "wildcard"),
+        (Network, "api-*.example.test", "whole first label"),
+        (Network, "*.shop.svc.cluster.local", "list each"),
+        (Network, "*.svc", "list each"),
+        (Network, "*:443", "0.0.0.0/0:PORT"),
+        (Network, "https://example.test", "URL"),
         (Network, "redis", "two labels"),
         (Network, "10.0.0.256", "neither"),
         (Network, "010.0.0.1", "neither"),
-        (Network, "10.0.0.1:80", "ports"),
+        (Network, "10.0.0.1:", "1 to 65535"),
+        (Network, "10.0.0.1:0", "1 to 65535"),
+        (Network, "10.0.0.1:+80", "1 to 65535"),
+        (Network, "10.0.0.1:65536", "1 to 65535"),
+        (Network, "db.shop.svc:postgres", "1 to 65535"),
+        (Network, "10.0.0.1:90-80", "lower one"),
+        (Network, "10.0.0.1:53/udp", "both TCP and UDP"),
+        (Network, "fd00::5:54321", "[fd00::5]:443"),
         (Network, "10.0.0.0/33", "CIDR"),
         (Network, "10.0.0.0/+8", "CIDR"),
-        (Network, "db.shop.svc", "after .svc"),
+        (Network, "shop.svc", "SERVICE.NAMESPACE"),
         (Network, "shop.svc.cluster.local", "cluster's domain"),
         (Network, "cluster.local", "cluster's domain"),
         (Network, "1db.shop.svc.cluster.local", "letter"),
@@ -81,8 +115,8 @@ fn a_wrong_value_is_refused_with_its_cause() {
         (Open, &format!("/{}", "a".repeat(254)), "254"),
         (Dns, "10.0.0.1", "address"),
         (Dns, "a.*.test", "wildcard"),
-        (Dns, "*.test", "two labels"),
-        (Dns, "a_b.test", "valid host name"),
+        (Dns, "a b.test", "valid host name"),
+        (Dns, "a.test:53", "valid host name"),
     ] {
         assert!(
             parse(behavior, text).is_err_and(|error| error.contains(cause)),
@@ -108,6 +142,8 @@ fn whatever_is_accepted_means_the_same_when_spelled_out_and_fits_a_key() {
         "\0",
         "\"",
         "svc",
+        "]",
+        ":80",
         &"a".repeat(62),
         &"/b".repeat(120),
     ];

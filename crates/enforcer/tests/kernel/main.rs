@@ -2,8 +2,13 @@
 
 #![expect(clippy::unwrap_used, reason = "all of it is test code")]
 
+mod dns;
 mod lsm;
+mod migration;
 mod names;
+mod names_over_tcp;
 mod network;
 mod node;
 mod protocol;
+mod reference;
+mod replies;

@@ -1,55 +1,41 @@
 //! Questions, and the addresses that are learnt from their answers.
 
-use std::net::{IpAddr, TcpStream, UdpSocket};
+use std::net::{Ipv4Addr, TcpStream, UdpSocket};
+use std::os::unix::fs::MetadataExt;
 
-use enforcer::{Behavior, HostId, Loss, Target};
+use enforcer::{Behavior, HostId, Loss, Pod, SearchDomain, Target};
 use libbpf_rs::{MapCore, MapFlags, MapHandle};
 
+use crate::dns::{RESOLVER, exchange, query, reply, resolve, response};
 use crate::network::{Server, at, carries, reaches};
 use crate::node::{Node, pod, rules};
 
-const RESOLVER: &str = "127.0.0.1:53";
-const ONLY_SHOP: &[&str] = &["network deny *", "network allow 127.0.0.1 shop.test"];
+pub(crate) const ONLY_SHOP: &[&str] = &["network deny *", "network allow 127.0.0.1 shop.test"];
+/// Where a `struct answer` has the times at which its hosts expire.
+const EXPIRES: std::ops::Range<usize> = 80..120;
 
-fn wire(name: &str) -> Vec<u8> {
-    name.split('.').chain([""]).flat_map(|label| [&[label.len() as u8], label.as_bytes()].concat()).collect()
+/// The table of the pod `a`.
+pub(crate) fn answers(node: &Node) -> MapHandle {
+    let tables = MapHandle::from_pinned_path(node.options.pin_dir.join("v2/answers")).unwrap();
+    let cgroup = node.cgroup("a", "").metadata().unwrap().ino();
+    let id = tables.lookup(&cgroup.to_ne_bytes(), MapFlags::ANY).unwrap().unwrap();
+    MapHandle::from_map_id(u32::from_ne_bytes(id.try_into().unwrap())).unwrap()
 }
 
-pub(crate) fn query(id: u16, name: &str) -> Vec<u8> {
-    [&id.to_be_bytes()[..], &[1, 0, 0, 1, 0, 0, 0, 0, 0, 0], &wire(name), &[0, 1, 0, 1]].concat()
+pub(crate) fn uptime() -> u32 {
+    std::fs::read_to_string("/proc/uptime").unwrap().split('.').next().unwrap().parse().unwrap()
 }
 
-/// An alias, and then the addresses of that.
-fn reply(query: &[u8], ttl: u32, addresses: &[&str]) -> Vec<u8> {
-    let record = |name: &[u8], kind: u8, data: &[u8]| {
-        [name, &[0, kind, 0, 1], &ttl.to_be_bytes(), &[0, data.len() as u8], data].concat()
-    };
-    let mut reply = [query, &record(&[0xc0, 12], 5, &wire("edge.cdn.test"))].concat();
-    (reply[2], reply[7]) = (0x81, 1 + addresses.len() as u8);
-    for address in addresses {
-        reply.extend(match address.parse().unwrap() {
-            IpAddr::V4(address) => record(&wire("edge.cdn.test"), 1, &address.octets()),
-            IpAddr::V6(address) => record(&[0xc0, query.len() as u8 + 12], 28, &address.octets()),
-        });
+/// In place of waiting for the TTLs to run out.
+fn expire_all(node: &Node) {
+    let table = answers(node);
+    for key in table.keys().collect::<Vec<_>>() {
+        let mut answer = table.lookup(&key, MapFlags::ANY).unwrap().unwrap();
+        for expires in answer[EXPIRES].chunks_mut(4).filter(|expires| *expires != [0; 4]) {
+            expires.copy_from_slice(&1_u32.to_ne_bytes());
+        }
+        table.update(&key, &answer, MapFlags::ANY).unwrap();
     }
-    reply
-}
-
-/// Has a pod send `query`, and get `reply`.
-fn exchange(node: &Node, pod: &str, query: &[u8], reply: &[u8]) {
-    let resolver = UdpSocket::bind(RESOLVER).unwrap();
-    let client = node.inside(pod, || UdpSocket::bind("0.0.0.0:0").unwrap());
-    client.send_to(query, RESOLVER).unwrap();
-    resolver.send_to(reply, resolver.recv_from(&mut [0; 512]).unwrap().1).unwrap();
-    assert_eq!(client.recv(&mut [0; 2048]).unwrap(), reply.len());
-}
-
-fn resolve(node: &Node, pod: &str, name: &str, ttl: u32, addresses: &[&str]) {
-    exchange(node, pod, &query(1, name), &reply(&query(1, name), ttl, addresses));
-}
-
-fn answers(node: &Node) -> MapHandle {
-    MapHandle::from_pinned_path(node.options.pin_dir.join("v1/answers")).unwrap()
 }
 
 #[test]
@@ -69,7 +55,8 @@ fn a_name_stands_for_what_that_pod_was_answered_and_a_denied_name_wins() {
     resolve(&node, "a", "bad.test", 30, &["172.16.0.6"]);
     assert_eq!(node.inside("a", || addresses.map(reaches)), [true, true, false, false]);
     let hosts = ["shop.test", "bad.test"].map(HostId::of).to_vec();
-    assert_eq!(node.hits()[0].target, Target::Net { address: "172.16.0.6".parse().unwrap(), hosts });
+    let Target::Net(blocked) = node.hits().remove(0).target else { panic!("it is no connection") };
+    assert_eq!((blocked.hosts, blocked.looked_up.as_deref()), (hosts, Some("bad.test")));
 
     // What was learnt outlasts a change of rules, but grants only what they allow.
     node.apply(&[pod("a", &policies[..1])]);
@@ -100,7 +87,7 @@ fn an_answer_that_was_not_asked_for_or_is_damaged_grants_nothing() {
         let before: Vec<_> = answers(&node).keys().collect();
         exchange(&node, "a", &asked, &bytes);
         for key in answers(&node).keys().filter(|key| !before.contains(key)) {
-            assert!(bytes.windows(4).any(|it| it == &key[12..16]), "seed {seed}");
+            assert!(bytes.windows(4).any(|it| it == &key[4..8]), "seed {seed}");
         }
     }
     exchange(&node, "a", &asked, &good);
@@ -108,27 +95,125 @@ fn an_answer_that_was_not_asked_for_or_is_damaged_grants_nothing() {
 }
 
 #[test]
-fn a_grant_lasts_for_its_ttl_or_a_minute_and_an_open_connection_keeps_it() {
+fn a_peer_that_calls_from_port_53_is_no_resolver() {
+    let (mut node, _server) = (Node::new(), Server::new());
+    node.apply(&[pod("a", &[rules(true, &["network deny *", "network allow shop.test"])])]);
+    let (caller, asked) = (UdpSocket::bind(RESOLVER).unwrap(), query(1, "shop.test"));
+    let called = node.inside("a", || UdpSocket::bind("127.0.0.1:0").unwrap());
+    caller.send_to(b"ask me", called.local_addr().unwrap()).unwrap();
+    called.send_to(&asked, RESOLVER).unwrap();
+    caller.send_to(&reply(&asked, 30, &["10.0.0.1"]), called.local_addr().unwrap()).unwrap();
+    assert!(!node.inside("a", || reaches("10.0.0.1")));
+}
+
+#[test]
+fn an_address_lasts_for_its_ttl_or_a_minute_and_while_a_flow_to_it_is_open() {
     let (mut node, server) = (Node::new(), Server::new());
     node.apply(&[pod("a", &[rules(true, ONLY_SHOP)])]);
-    let uptime = || {
-        std::fs::read_to_string("/proc/uptime").unwrap().split('.').next().unwrap().parse::<u64>().unwrap()
-    };
-    let (map, any) = (answers(&node), MapFlags::ANY);
+    let table = answers(&node);
     for (ttl, lasts) in [(1, 60), (u32::MAX, 60), (3600, 3600)] {
         let before = uptime();
         resolve(&node, "a", "shop.test", ttl, &["10.0.0.1"]);
-        let answer = map.lookup(&map.keys().next().unwrap(), any).unwrap().unwrap();
-        let end = u64::from_ne_bytes(answer[32..40].try_into().unwrap()) / 1_000_000_000;
-        assert!((before..=uptime()).contains(&(end - lasts)), "{ttl}");
+        let answer = table.lookup(&table.keys().next().unwrap(), MapFlags::ANY).unwrap().unwrap();
+        let expires = u32::from_ne_bytes(*answer[EXPIRES].first_chunk().unwrap());
+        assert!((before + 1..=uptime() + 1).contains(&(expires - lasts)), "{ttl}");
     }
     let mut client = node.inside("a", || TcpStream::connect(at("10.0.0.1")).unwrap());
+    let mut served = server.tcp.accept().unwrap().0;
+    expire_all(&node);
+    assert!(node.inside("a", || reaches("10.0.0.1")), "a pool can grow");
 
-    // In place of an hour's wait.
-    let key = map.keys().next().unwrap();
-    map.update(&key, &[&map.lookup(&key, any).unwrap().unwrap()[..32], &[0; 32]].concat(), any).unwrap();
+    node.apply(&[pod("a", &[rules(true, ONLY_SHOP), rules(true, &["network deny 192.0.2.1"])])]);
+    assert!(carries(&mut client, &mut served, b"still here"));
+    drop(client);
     assert!(!node.inside("a", || reaches("10.0.0.1")));
-    assert!(carries(&mut client, &mut server.tcp.accept().unwrap().0, b"still here"));
+}
+
+#[test]
+fn a_name_counts_as_the_question_or_any_alias_and_a_wildcard_for_every_name_below() {
+    let (mut node, _servers) = (Node::new(), [443, 8000].map(Server::on));
+    let lines = [
+        "network deny * bad.cdn.test *.ads.cdn.test",
+        "network allow 127.0.0.1 db.vendor.test my_bucket.test *.cdn.test:443",
+    ];
+    let search_domains = vec![SearchDomain { name: "corp.test".to_owned(), fewest_allowed_labels: 0 }];
+    node.apply(&[Pod { search_domains, ..pod("a", &[rules(true, &lines)]) }]);
+    let (both, https, neither) = ([true, true], [true, false], [false, false]);
+    let cases: [(&str, &[(&str, &str)], _); 14] = [
+        ("db.shop.svc.cluster.local", &[("", "DB.vendor.test")], both),
+        (
+            "db.vendor.test.shop.svc.cluster.local",
+            &[("", "db.vendor.test"), ("db.vendor.test", "x.test")],
+            both,
+        ),
+        ("w.test", &[("x.test", "db.vendor.test"), ("db.vendor.test", "y.test"), ("W.test", "x.test")], both),
+        ("db.vendor.test.corp.test", &[], both),
+        ("my_bucket.test", &[], both),
+        ("a.b.cdn.test", &[], https),
+        ("w.test", &[("", "e1.cdn.test")], https),
+        ("cdn.test", &[], neither),
+        ("notcdn.test", &[], neither),
+        ("bad.cdn.test", &[], neither),
+        ("x.ads.cdn.test", &[], neither),
+        (
+            "db.vendor.test",
+            &[("", "x.test"), ("x.test", "bad.cdn.test"), ("bad.cdn.test", "y.test")],
+            neither,
+        ),
+        ("w.test", &[("unrelated.test", "db.vendor.test")], neither),
+        ("w.test", &[("", "x.test"), ("x.test", "w.test")], neither),
+    ];
+    for (number, (question, aliases, want)) in cases.into_iter().enumerate() {
+        let (address, asked) = (format!("127.1.0.{}", number + 1), query(1, question));
+        exchange(&node, "a", &asked, &response(&asked, 30, &[aliases, &[("last.test", &address)]].concat()));
+        let reached = node.inside("a", || [443, 8000].map(|port| reaches(&format!("{address}:{port}"))));
+        assert_eq!(reached, want, "{question} {aliases:?}");
+    }
+}
+
+#[test]
+fn what_a_pod_looked_up_under_monitor_counts_once_a_policy_lists_it() {
+    let (mut node, server) = (Node::new(), Server::new());
+    node.apply(&[pod("a", &[rules(false, &["network deny *"])])]);
+    resolve(&node, "a", "API.shop.test", 30, &["10.0.0.1"]);
+    node.hits();
+    let mut client = node.inside("a", || TcpStream::connect(at("10.0.0.1")).unwrap());
+    let Target::Net(seen) = node.hits().remove(0).target else { panic!("it is no connection") };
+    assert_eq!(seen.looked_up.as_deref(), Some("api.shop.test"));
+
+    node.apply(&[pod("a", &[rules(true, &["network deny *", "network allow *.shop.test:8000"])])]);
+    assert!(carries(&mut client, &mut server.tcp.accept().unwrap().0, b"no gap"));
+    assert_eq!(node.inside("a", || ["10.0.0.1", "172.16.0.5"].map(reaches)), [true, false]);
+}
+
+#[test]
+fn a_name_that_is_denied_cuts_a_flow_that_was_open_before_the_lookup() {
+    let (mut node, server) = (Node::new(), Server::new());
+    node.apply(&[pod("a", &[rules(true, &["network deny bad.test"])])]);
+    let mut client = node.inside("a", || TcpStream::connect(at("10.0.0.1")).unwrap());
+    let mut served = server.tcp.accept().unwrap().0;
+    assert!(carries(&mut client, &mut served, b"before"));
+    resolve(&node, "a", "bad.test", 30, &["10.0.0.1"]);
+    assert!(!carries(&mut client, &mut served, b"after"));
+}
+
+#[test]
+fn a_flood_of_lookups_evicts_neither_another_pods_addresses_nor_a_denied_one() {
+    let (mut node, _server) = (Node::new(), Server::new());
+    let policies = [rules(true, &["network deny * bad.test", "network allow 127.0.0.1 10.0.0.1 *.cdn.test"])];
+    node.apply(&[pod("a", &policies), pod("b", &policies)]);
+    for pod in ["a", "b"] {
+        resolve(&node, pod, "bad.test", 30, &["10.0.0.1"]);
+    }
+    resolve(&node, "b", "quiet.cdn.test", 30, &["172.16.0.5"]);
+    let address = |number: u32| Ipv4Addr::from_bits(0x7f01_0000 + number).to_string();
+    for round in 0..90 {
+        let addresses: Vec<_> = (200 * round..200 * (round + 1)).map(address).collect();
+        resolve(&node, "a", "many.cdn.test", 30, &addresses.iter().map(String::as_str).collect::<Vec<_>>());
+    }
+    assert_eq!(node.inside("b", || ["10.0.0.1", "172.16.0.5"].map(reaches)), [false, true]);
+    assert_eq!(node.inside("a", || ["10.0.0.1", &address(17_999)].map(reaches)), [false, true]);
+    assert!((3800..=4096).contains(&answers(&node).keys().count()));
 }
 
 #[test]

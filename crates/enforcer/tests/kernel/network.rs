@@ -1,10 +1,10 @@
 //! Addresses. Every server is in the test's own network namespace, and outside the pod unless it says otherwise.
 
 use std::io::{self, Read, Write};
-use std::net::{IpAddr, SocketAddr, TcpListener, TcpStream, UdpSocket};
+use std::net::{SocketAddr, TcpListener, TcpStream, UdpSocket};
 use std::time::Duration;
 
-use enforcer::{Hit, Pod, Target};
+use enforcer::{Connection, Hit, Pod, Target, Transport};
 use rustix::io::Errno;
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 
@@ -16,19 +16,24 @@ pub(crate) const PATIENCE: Duration = Duration::from_millis(300);
 /// Listens on every address, for TCP and UDP.
 pub(crate) struct Server {
     pub(crate) tcp: TcpListener,
-    _udp: UdpSocket,
+    pub(crate) udp: UdpSocket,
 }
 
 pub(crate) const PORT: u16 = 8000;
 
 impl Server {
     pub(crate) fn new() -> Self {
-        Self { tcp: TcpListener::bind(("::", PORT)).unwrap(), _udp: UdpSocket::bind(("::", PORT)).unwrap() }
+        Self::on(PORT)
+    }
+
+    pub(crate) fn on(port: u16) -> Self {
+        Self { tcp: TcpListener::bind(("::", port)).unwrap(), udp: UdpSocket::bind(("::", port)).unwrap() }
     }
 }
 
+/// An address, with [`PORT`] unless it has another.
 pub(crate) fn at(address: &str) -> SocketAddr {
-    SocketAddr::new(address.parse().unwrap(), PORT)
+    address.parse().unwrap_or_else(|_| SocketAddr::new(address.parse().unwrap(), PORT))
 }
 
 /// Whether a call passed. The only failure that it may have is EPERM.
@@ -39,7 +44,7 @@ pub(crate) fn passed<T>(outcome: io::Result<T>) -> bool {
 /// Whether `address` can be reached, on which TCP and UDP must agree.
 pub(crate) fn reaches(address: &str) -> bool {
     let by_tcp = passed(TcpStream::connect(at(address)));
-    let socket = UdpSocket::bind(if address.contains(':') { "[::]:0" } else { "0.0.0.0:0" }).unwrap();
+    let socket = UdpSocket::bind(if at(address).is_ipv6() { "[::]:0" } else { "0.0.0.0:0" }).unwrap();
     assert_eq!(passed(socket.send_to(b"?", at(address))), by_tcp, "{address} by UDP");
     by_tcp
 }
@@ -52,12 +57,9 @@ pub(crate) fn carries(from: &mut TcpStream, to: &mut TcpStream, bytes: &[u8]) ->
     to.read_exact(&mut vec![0; bytes.len()]).is_ok()
 }
 
-fn net(address: &str) -> Target {
-    Target::Net { address: address.parse().unwrap(), hosts: Vec::new() }
-}
-
-fn total(hits: &[Hit], target: &Target, blocked: bool) -> u64 {
-    hits.iter().filter(|it| it.target == *target && it.blocked == blocked).map(|it| it.count).sum()
+fn total(hits: &[Hit], address: &str, blocked: bool) -> u64 {
+    let is_meant = |hit: &&Hit| matches!(&hit.target, Target::Net(to) if to.address == at(address).ip());
+    hits.iter().filter(is_meant).filter(|hit| hit.blocked == blocked).map(|hit| hit.count).sum()
 }
 
 #[test]
@@ -72,7 +74,7 @@ fn a_denied_range_is_blocked_also_when_dialled_as_a_mapped_address() {
     assert_eq!(node.inside("unselected", || addresses.map(reaches)), [true; 5]);
 
     let hits = node.hits();
-    assert_eq!(["172.16.0.5", "172.16.0.6", "fd00::5"].map(|it| total(&hits, &net(it), true)), [2; 3]);
+    assert_eq!(["172.16.0.5", "172.16.0.6", "fd00::5"].map(|it| total(&hits, it, true)), [2; 3]);
     assert_eq!(hits.iter().map(|it| it.count).sum::<u64>(), 6);
     let Hit { pod, container, comm, pid, .. } = &hits[0];
     assert_eq!((pod.as_deref(), container.as_deref()), (Some("a"), Some("main")));
@@ -91,10 +93,10 @@ fn allow_lists_are_joined_and_monitors_and_exempt_pods_only_report() {
     let addresses = ["172.16.0.5", "fd00::5", "10.0.0.1", "::1"];
     assert_eq!(node.inside("a", || addresses.map(reaches)), [true, true, false, false]);
     let hits = node.hits();
-    assert_eq!((total(&hits, &net("172.16.0.5"), false), total(&hits, &net("fd00::5"), false)), (2, 0));
+    assert_eq!((total(&hits, "172.16.0.5", false), total(&hits, "fd00::5", false)), (2, 0));
 
     assert_eq!(node.inside("b", || addresses.map(reaches)), [true; 4]);
-    assert_eq!(total(&node.hits(), &net("10.0.0.1"), false), 2);
+    assert_eq!(total(&node.hits(), "10.0.0.1", false), 2);
 }
 
 #[test]
@@ -125,7 +127,7 @@ fn rules_outlast_the_daemon_and_its_successor_lifts_what_has_gone() {
 
     node.apply(&pods[..1]);
     let hits: Vec<_> = node.hits().into_iter().filter(|it| it.pod.as_deref() == Some("a")).collect();
-    assert_eq!(total(&hits, &net("10.0.0.1"), true), 4, "what happened meanwhile is reported");
+    assert_eq!(total(&hits, "10.0.0.1", true), 4, "what happened meanwhile is reported");
     assert_eq!(reach(&node), [false, true]);
     node.enforcer = None;
     enforcer::cleanup(&node.options.pin_dir).unwrap();
@@ -153,18 +155,27 @@ fn a_container_that_comes_later_and_its_child_cgroups_have_the_pods_rules() {
 }
 
 #[test]
-fn only_the_nodes_own_connections_are_answered_under_a_default_deny() {
-    let mut node = Node::new();
-    node.apply(&[pod("a", &[rules(true, &["network deny *", "protocol deny *"])])]);
-    node.enforcer().set_node_addresses(&["10.0.0.1".parse::<IpAddr>().unwrap()]).unwrap();
-    let server = node.inside("a", Server::new);
-    // On loopback the source of a connection is the address that is dialled.
-    let mut probe = TcpStream::connect_timeout(&at("10.0.0.1"), PATIENCE).unwrap();
-    let mut served = server.tcp.accept().unwrap().0;
-    assert!(carries(&mut probe, &mut served, b"GET /") && carries(&mut served, &mut probe, b"HTTP/1.1 200"));
-    assert_eq!(node.hits(), []);
-
-    let stranger = TcpStream::connect_timeout(&at("172.16.0.5"), PATIENCE).unwrap_err();
-    assert_eq!(stranger.kind(), io::ErrorKind::TimedOut);
-    assert!(!node.inside("a", || reaches("10.0.0.1")));
+fn a_value_with_ports_matches_only_those_and_a_hit_names_the_port() {
+    let (mut node, _servers) = (Node::new(), [5432, 8000, 8100, 8101].map(Server::on));
+    let allowed = "network allow 10.0.0.1:5432 [fd00::/16]:8000-8100 172.16.0.0/16";
+    node.apply(&[pod("a", &[rules(true, &["network deny * 172.16.0.5:8100-8101", allowed])])]);
+    for (address, want) in [
+        ("10.0.0.1:8000", false),
+        ("10.0.0.1:5432", true),
+        ("[::ffff:10.0.0.1]:5432", true),
+        ("[fd00::5]:8000", true),
+        ("[fd00::5]:8100", true),
+        ("[fd00::5]:8101", false),
+        ("172.16.0.5:8000", true),
+        ("172.16.0.5:8100", false),
+        ("172.16.0.6:8100", true),
+    ] {
+        assert_eq!(node.inside("a", || reaches(address)), want, "{address}");
+    }
+    let hits = node.hits();
+    for (hit, transport) in hits.iter().zip([Transport::Tcp, Transport::Udp]) {
+        let want = Connection { transport, port_class: 8000, ..Connection::to([10, 0, 0, 1].into(), 8000) };
+        assert_eq!(hit.target, Target::Net(want));
+    }
+    assert_eq!(hits.len(), 6);
 }

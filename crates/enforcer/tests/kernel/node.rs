@@ -48,7 +48,13 @@ pub(crate) fn rules(enforces: bool, lines: &[&str]) -> Arc<Rules> {
 
 /// A pod whose status shows the container `main`.
 pub(crate) fn pod(id: &str, policies: &[Arc<Rules>]) -> Pod {
-    Pod { id: id.to_owned(), policies: policies.to_vec(), exempt: false, containers: vec!["main".to_owned()] }
+    Pod {
+        id: id.to_owned(),
+        policies: policies.to_vec(),
+        exempt: false,
+        containers: vec!["main".to_owned()],
+        search_domains: Vec::new(),
+    }
 }
 
 impl Node {

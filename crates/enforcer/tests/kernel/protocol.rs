@@ -7,7 +7,7 @@ use enforcer::{Alpn, Protocol, Target};
 use openssl::ssl::{HandshakeError, Ssl, SslContext, SslMethod};
 use rustix::net::{AddressFamily, SendFlags, SocketType, ipproto};
 
-use crate::names::query;
+use crate::dns::{framed, query};
 use crate::network::{Server, at, carries, passed};
 use crate::node::{Node, pod, rules};
 
@@ -83,6 +83,7 @@ fn each_protocol_is_told_from_its_first_payload() {
             (b"OPTIONS * HTTP/1.1\r\n", Protocol::Http1, Alpn::None),
             (b"GETS key\r\n", Protocol::Unclassified, Alpn::None),
             (QUIC, Protocol::Unclassified, Alpn::None),
+            (&framed(&query(1, "a.test")), Protocol::Dns, Alpn::None),
             (&hello(&[]), Protocol::Tls, Alpn::None),
             (&hello(&["h2", "http/1.1"]), Protocol::Tls, first("h2")),
             (&hello(&["0123456789abcdef"]), Protocol::Tls, first("0123456789abcdef")),

@@ -81,8 +81,8 @@ impl Finding {
         let (mut address, mut question, mut arguments) = (String::new(), "", String::new());
         let host = host(&hit.target, policy);
         let target = match &hit.target {
-            Target::Net { address: it, .. } => {
-                address = it.to_string();
+            Target::Net(connection) => {
+                address = connection.address.to_string();
                 if host.is_empty() { address.clone() } else { host.to_owned() }
             }
             Target::Protocol(protocol, Alpn::First(alpn)) => {
@@ -169,8 +169,8 @@ fn path(bytes: Option<&[u8]>) -> String {
 
 /// Only the policy's own names count, so that its findings do not change as other policies come and go.
 fn host<'a>(target: &Target, policy: &'a Policy) -> &'a str {
-    let Target::Net { hosts, .. } = target else { return "" };
-    hosts.iter().filter_map(|id| policy.rules.host(*id)).min().unwrap_or_default()
+    let Target::Net(connection) = target else { return "" };
+    policy.rules.host(connection).unwrap_or_default()
 }
 
 /// A filter's `event`. It stays in the daemon, so nothing in it is redacted.
@@ -178,8 +178,8 @@ pub(super) fn filter_event(seen: &Observation, policy: &Policy, node: &str) -> V
     let Observation { pod, hit, .. } = seen;
     let (behavior, (owner_kind, owner_name)) = (hit.target.behavior(), pod.owner.clone().unwrap_or_default());
     let details = match &hit.target {
-        Target::Net { address, .. } => {
-            json!({ "destIP": address.to_string(), "domain": host(&hit.target, policy) })
+        Target::Net(connection) => {
+            json!({ "destIP": connection.address.to_string(), "domain": host(&hit.target, policy) })
         }
         Target::Protocol(protocol, alpn) => {
             let alpn = if let Alpn::First(alpn) = alpn { alpn.as_slice() } else { &[] };

@@ -3,6 +3,7 @@
 
 mod attribution;
 mod kernel;
+mod search_path;
 mod selection;
 
 use std::sync::Arc;
@@ -19,6 +20,7 @@ use tracing::warn;
 
 use self::attribution::Attribution;
 use self::kernel::{Kernel, News};
+use self::search_path::{RESOLV_CONF, SearchPath};
 use self::selection::{Exemptions, Roster};
 use crate::flags::Flags;
 use crate::metrics::Metrics;
@@ -54,6 +56,8 @@ pub(crate) async fn run(flags: &Flags, process: &Process, links: Links, unready:
         own_namespace: process.namespace.clone(),
         own_daemon_set: flags.daemonset_name.clone(),
     };
+    let search_path =
+        SearchPath::new(&flags.cluster_domain, &std::fs::read_to_string(RESOLV_CONF).unwrap_or_default());
     let (backoff, observe_interval) = (flags.source_restart_backoff, flags.observe_interval);
     let (clock, pulse, shutdown) = (process.clock.clone(), process.pulse(), process.shutdown.clone());
     let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
@@ -68,6 +72,7 @@ pub(crate) async fn run(flags: &Flags, process: &Process, links: Links, unready:
             status,
             metrics,
             exemptions,
+            search_path,
             kernel,
             roster,
             attribution,
@@ -95,6 +100,7 @@ struct Node {
     status: Arc<StatusWriter>,
     metrics: Metrics,
     exemptions: Exemptions,
+    search_path: SearchPath,
     kernel: Kernel,
     roster: Roster,
     attribution: Attribution,
@@ -159,7 +165,7 @@ impl Node {
             self.read_all().await;
         }
         self.roster = roster;
-        let wanted = self.roster.wanted();
+        let wanted = self.roster.wanted(&self.search_path);
         self.refresh_addresses();
         if let Some(enforcer) = self.kernel.enforcer() {
             let (placements, lifted) = enforcer.apply(&wanted);

@@ -155,7 +155,7 @@ impl Version {
     pub(super) fn services(&self, cluster_domain: &str) -> Vec<Service> {
         let mut seen = std::collections::HashSet::new();
         let services = self.values(cluster_domain).filter_map(|(_, _, value)| match value {
-            Value::Service(service) => seen.insert(service.clone()).then_some(service),
+            Value::Service(service, _) => seen.insert(service.clone()).then_some(service),
             _ => None,
         });
         services.collect()
@@ -163,11 +163,11 @@ impl Version {
 
     pub(super) fn rules(&self, addresses: &Addresses, cluster_domain: &str) -> Rules {
         let values = self.values(cluster_domain).flat_map(|(behavior, side, value)| {
-            let (own, resolved) = match value {
-                Value::Service(service) => (None, addresses.get(&service.to_string())),
-                value => (Some(value), None),
+            let (own, resolved, ports) = match value {
+                Value::Service(service, ports) => (None, addresses.get(&service.to_string()), ports),
+                value => (Some(value), None, enforcer::Ports::ALL),
             };
-            let resolved = resolved.into_iter().flatten().copied().map(Value::address);
+            let resolved = resolved.into_iter().flatten().map(move |address| Value::address(*address, ports));
             own.into_iter().chain(resolved).map(move |value| (behavior, side, value))
         });
         Rules::new(self.plan.enforces(), values)

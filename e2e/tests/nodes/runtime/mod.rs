@@ -153,7 +153,7 @@ async fn cgroup_of(pods: &Busybox<'_>, pod: &str) -> Result<u64> {
 /// Waits until no program is pinned for a cgroup on node1, or until one is.
 async fn await_links(cgroup: u64, wanted: bool) -> Result<()> {
     eventually(&format!("cgroup {cgroup} has links: {wanted}"), || async {
-        let mut links = fs::read_dir("/sys/fs/bpf/kubetrust/v1/links")?.flatten();
+        let mut links = fs::read_dir("/sys/fs/bpf/kubetrust/v2/links")?.flatten();
         ensure!(
             links.any(|link| link.file_name().to_string_lossy().starts_with(&format!("{cgroup}_"))) == wanted
         );

@@ -46,7 +46,6 @@ async fn a_filter_sees_every_field_even_when_nothing_is_known() {
         && [has(event.net), has(event.dns), has(event.exec), has(event.open), has(event.protocol)].exists_one(x, x) \
         && cel.bind(p, event.pod, size(p.labels) == 0 && p.container + p.containerID + p.ownerKind + p.ownerName == '' \
         && [p.namespace, p.name, p.uid, p.nodeName, p.serviceAccount] == ['shop', 'web-5d9-x2x9z', 'pod-1', 'node-1', 'web'])";
-    let net = |hosts| Target::Net { address: [192, 0, 2, 7].into(), hosts };
     for (target, text) in [
         (net(vec![]), "event.kind == 'net' && event.net.destIP == '192.0.2.7' && event.net.domain == ''"),
         (net(vec![HostId::of(HOST)]), "event.net.domain == 'api.example.com'"),

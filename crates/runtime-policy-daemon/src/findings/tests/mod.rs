@@ -30,13 +30,18 @@ fn pod(uid: &str) -> Pod {
         controller: None,
         account: "web".to_owned(),
         containers: Vec::new(),
+        search_domains: Vec::new(),
         is_running: true,
         is_finished: false,
     }
 }
 
+fn net(hosts: Vec<enforcer::HostId>) -> Target {
+    Target::Net(enforcer::Connection { hosts, ..enforcer::Connection::to([192, 0, 2, 7].into(), 443) })
+}
+
 fn policy(name: &str, enforces: bool) -> Policy {
-    let host = (Behavior::Network, Side::Deny, enforcer::Value::Host(HOST.to_owned()));
+    let host = (Behavior::Network, Side::Deny, enforcer::Value::Host(HOST.to_owned(), enforcer::Ports::ALL));
     Policy {
         name: name.to_owned(),
         uid: format!("uid-of-{name}"),
@@ -81,6 +86,7 @@ fn seen(target: Target, count: u64, second: i64, policies: &[&Arc<Policy>]) -> O
             target,
             blocked: false,
             starting: false,
+            is_reply: false,
             comm: "sh".to_owned(),
             pid: 7,
             count,

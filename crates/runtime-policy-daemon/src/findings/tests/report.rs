@@ -8,7 +8,6 @@ const TRUNCATED: &str = "runtime.nirmata.io/truncated-results";
 #[test]
 fn a_report_is_as_the_golden_file_has_it() {
     let (watch, block) = (monitor("watch"), Arc::new(policy("block", true)));
-    let net = |hosts| Target::Net { address: [192, 0, 2, 7].into(), hosts };
     let mut unlisted = seen(net(vec![HostId::of("other.example.com")]), 1, 2, &[&block]);
     unlisted.objections[0].cause = Cause::Default;
     let observations = [

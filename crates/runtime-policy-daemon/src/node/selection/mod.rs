@@ -7,6 +7,7 @@ use std::time::{Duration, Instant};
 use enforcer::{Hit, Placement};
 use kube::core::SelectorExt;
 
+use super::search_path::SearchPath;
 use crate::model::{Condition, Objection, Pod, Policy};
 
 /// For a pod's last hits to be read. One that was deleted by force can run for longer, and keeps its rules while it has
@@ -120,7 +121,7 @@ impl Roster {
 
     /// What the kernel should enforce. A static pod has several records while its mirror is replaced, or forged. It
     /// gets the policies of all, and is exempt if any is, so that a forgery neither drops its policies nor blocks an exempt one.
-    pub(super) fn wanted(&self) -> Vec<enforcer::Pod> {
+    pub(super) fn wanted(&self, search_path: &SearchPath) -> Vec<enforcer::Pod> {
         let mut pods = BTreeMap::<&str, enforcer::Pod>::new();
         for Tracked { pod, policies, .. } in self.pods.values().filter(|it| !it.policies.is_empty()) {
             let new = || enforcer::Pod {
@@ -128,6 +129,7 @@ impl Roster {
                 policies: Vec::new(),
                 exempt: false,
                 containers: Vec::new(),
+                search_domains: search_path.of(pod),
             };
             let wanted = pods.entry(&pod.cgroup_name).or_insert_with(new);
             wanted.policies.extend(policies.iter().map(|it| it.rules.clone()));

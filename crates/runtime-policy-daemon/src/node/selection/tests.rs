@@ -14,6 +14,7 @@ fn pod(namespace: &str, uid: &str) -> Pod {
         controller: None,
         account: String::new(),
         containers: Vec::new(),
+        search_domains: Vec::new(),
         is_running: true,
         is_finished: false,
     }
@@ -52,7 +53,11 @@ fn update(
         &exemptions,
         now,
     );
-    roster.wanted().iter().map(|it| format!("{}{}", it.id, if it.exempt { "? " } else { " " })).collect()
+    roster
+        .wanted(&SearchPath::default())
+        .iter()
+        .map(|it| format!("{}{}", it.id, if it.exempt { "? " } else { " " }))
+        .collect()
 }
 
 #[test]
@@ -85,6 +90,7 @@ fn exempt_pods_are_never_blocked_even_through_a_forged_mirror() {
             target,
             blocked,
             starting: false,
+            is_reply: false,
             comm: String::new(),
             pid: 0,
             count: 1,

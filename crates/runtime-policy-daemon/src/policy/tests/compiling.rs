@@ -12,8 +12,8 @@ async fn a_wrong_spec_is_refused_with_its_field_and_value() {
     let filter = |name, expression| json!({ "expressions": [{ "name": name, "expression": expression }] });
     for (spec, want) in [
         (
-            denying(&["10.0.0.1", "10.0.0.1:80"], ""),
-            r#"spec.behaviors[0].network.deny.values[1]: "10.0.0.1:80": "#,
+            denying(&["10.0.0.1", "10.0.0.1:0"], ""),
+            r#"spec.behaviors[0].network.deny.values[1]: "10.0.0.1:0": "#,
         ),
         (
             json!({ "behaviors": [{ "dns": {} }, { "exec": { "allow": { "values": ["curl"] } } }] }),

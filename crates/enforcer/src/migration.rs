@@ -1,0 +1,66 @@
+//! Carries over what the programs of layout v1 have learnt, while they still enforce beside ours.
+//!
+//! Their flows are not carried over. Ours treat each as one that was open before the pod's first policy.
+
+use std::path::Path;
+
+use anyhow::Result;
+use libbpf_rs::{MapCore, MapFlags, MapHandle};
+
+use crate::answers::Grant;
+use crate::hits::{Reader, Unnamed};
+use crate::layout::{number, take};
+use crate::links::open_map;
+use crate::programs::Programs;
+use crate::slots;
+
+const HOSTS_IN_V1: usize = 4;
+const NANOSECONDS: u64 = 1_000_000_000;
+
+pub(crate) struct PinsV1 {
+    answers: MapHandle,
+    containers: MapHandle,
+    reader: Reader,
+}
+
+impl PinsV1 {
+    /// `None` if there are none under `pin_dir`.
+    pub(crate) fn find(pin_dir: &Path) -> Option<Self> {
+        let maps = pin_dir.join("v1");
+        let open = |name: &str| open_map(&maps, name).ok();
+        Some(Self {
+            answers: open("answers")?,
+            containers: open("containers")?,
+            reader: Reader::new(&maps).ok()?,
+        })
+    }
+
+    /// Copies the addresses of listed names, and which containers have started. What we know already stays.
+    pub(crate) fn copy_to(&self, programs: &Programs, containers: &MapHandle) -> Result<()> {
+        for (cgroup, container) in slots::read_all(&self.containers) {
+            let _ = containers.update(&cgroup, &container, MapFlags::NO_EXIST);
+        }
+        for (key, answer) in slots::read_all(&self.answers) {
+            let Some(address) = take(&mut &key[8..]) else { continue };
+            let (hosts, ends) = answer.split_at(8 * HOSTS_IN_V1);
+            for (host, end) in
+                hosts.chunks(8).map(number).zip(ends.chunks(8).map(number)).filter(|(host, _)| *host != 0)
+            {
+                let expires = end.div_ceil(NANOSECONDS).try_into().unwrap_or(u32::MAX);
+                Grant { pod: number(&key), address, expires, host, is_denied: false }.restore(programs)?;
+            }
+        }
+        Ok(())
+    }
+
+    /// What was reported while no daemon ran. A hit of v1 is one of ours without a port.
+    pub(crate) fn hits(&mut self) -> Result<Vec<Unnamed>> {
+        // As many batches as the ring buffer holds.
+        let mut hits = Vec::new();
+        for _ in 0..8 {
+            hits.extend(self.reader.firsts()?);
+        }
+        hits.extend(self.reader.repeats()?);
+        Ok(hits)
+    }
+}

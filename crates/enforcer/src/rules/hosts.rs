@@ -1,0 +1,61 @@
+//! Which DNS names stand for the hosts that a pod's policies list.
+
+use std::collections::BTreeMap;
+
+use super::{Rules, Side};
+use crate::HostId;
+use crate::key::Key;
+use crate::value::hostname;
+
+/// Search domains multiply a trie's names, and keep pods of different namespaces from sharing it. So only the policies with
+/// at most this many names, as people write by hand, are matched through them.
+const MAX_SEARCHED_HOSTS: usize = 1000;
+
+/// A domain that a pod's resolver appends to a name.
+#[derive(Clone, Debug, PartialEq)]
+pub struct SearchDomain {
+    /// Such as `svc.cluster.local`.
+    pub name: String,
+    /// An allowed name counts in this domain only if it has at least so many labels. Tenants can choose the addresses of
+    /// shorter ones, and so could reach any address. A denied name always counts.
+    pub fewest_allowed_labels: usize,
+}
+
+/// A listed name or wildcard, as the kernel finds it in a response.
+#[derive(Clone, Copy)]
+pub(super) struct Host {
+    pub(super) id: HostId,
+    pub(super) is_denied: bool,
+}
+
+pub(super) fn is_searched(rules: &Rules) -> bool {
+    (1..=MAX_SEARCHED_HOSTS).contains(&rules.hosts.len())
+}
+
+/// Each listed host by its own name, and by that name in each search domain.
+pub(super) fn by_dns_name(policies: &[&Rules], search_domains: &[SearchDomain]) -> BTreeMap<Key, Host> {
+    let mut sides = BTreeMap::<HostId, [bool; 2]>::new();
+    for rules in policies {
+        for id in rules.hosts.keys() {
+            let [is_allowed, is_denied] = sides.entry(*id).or_default();
+            *is_allowed |= rules.ports_of(&Key::host(*id), Side::Allow).next().is_some();
+            *is_denied |= rules.ports_of(&Key::host(*id), Side::Deny).next().is_some();
+        }
+    }
+    let host = |id: &HostId| Host { id: *id, is_denied: sides[id][1] };
+    let mut names = BTreeMap::new();
+    for domain in search_domains {
+        let Ok(suffix) = hostname(&domain.name) else { continue };
+        for (id, name) in policies.iter().filter(|rules| is_searched(rules)).flat_map(|rules| &rules.hosts) {
+            let [is_allowed, _] = sides[id];
+            if !is_allowed || name.split('.').count() >= domain.fewest_allowed_labels {
+                names.extend(Key::dns_name(&format!("{name}.{suffix}")).map(|key| (key, host(id))));
+            }
+        }
+    }
+    // A name that is itself listed stands for itself.
+    for (id, name) in policies.iter().flat_map(|rules| &rules.hosts) {
+        names.extend(Key::dns_name(name).map(|key| (key, host(id))));
+    }
+    names
+}

@@ -1,0 +1,53 @@
+//! The domains that a pod's resolver appends to a name, and how far an answer through each can be trusted.
+
+use enforcer::SearchDomain;
+
+use crate::model::Pod;
+
+/// The daemon's pod has the cluster's search domains and then the node's, as other pods do.
+pub(super) const RESOLV_CONF: &str = "/etc/resolv.conf";
+
+/// What all of a node's pods share.
+#[derive(Default)]
+pub(super) struct SearchPath {
+    cluster_domain: String,
+    node_domains: Vec<String>,
+}
+
+impl SearchPath {
+    pub(super) fn new(cluster_domain: &str, resolv_conf: &str) -> Self {
+        let normal = |domain: &str| domain.trim_matches('.').to_ascii_lowercase();
+        let cluster_domain = normal(cluster_domain);
+        let is_the_nodes = |domain: &String| !format!(".{domain}").ends_with(&format!(".{cluster_domain}"));
+        // The last such line counts.
+        let line = resolv_conf.lines().rev().find_map(|line| line.strip_prefix("search"));
+        let node_domains =
+            line.unwrap_or_default().split_whitespace().map(normal).filter(is_the_nodes).collect();
+        Self { cluster_domain, node_domains }
+    }
+
+    /// A tenant chooses the addresses of `HOST.SERVICE.NAMESPACE.svc.DOMAIN`, and of every name in its pods' own domains.
+    /// So those never stand for an allowed name.
+    pub(super) fn of(&self, pod: &Pod) -> Vec<SearchDomain> {
+        let (domain, namespace) = (&self.cluster_domain, pod.key.namespace());
+        let cluster =
+            [(format!("{namespace}.svc.{domain}"), 3), (format!("svc.{domain}"), 4), (domain.clone(), 5)];
+        let node = self.node_domains.iter().map(|name| (name.clone(), 0));
+        let own = pod.search_domains.iter().map(|name| (name.clone(), usize::MAX));
+        let all = cluster.into_iter().chain(node).chain(own);
+        all.map(|(name, fewest_allowed_labels)| SearchDomain { name, fewest_allowed_labels }).collect()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_nodes_domains_are_those_outside_the_cluster() {
+        let text = "search old.test\n# search no.test\nsearch\tours.svc.cluster.local cluster.local EC2.internal. \
+                    mycluster.local\r\nnameserver 10.0.0.10\n";
+        assert_eq!(SearchPath::new("Cluster.Local.", text).node_domains, ["ec2.internal", "mycluster.local"]);
+        assert!(SearchPath::new("cluster.local", "").node_domains.is_empty());
+    }
+}
