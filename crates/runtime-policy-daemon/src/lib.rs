@@ -24,7 +24,6 @@ mod pods;
 mod policy;
 mod program;
 mod rights;
-#[allow(dead_code, unused_imports, reason = "the policy manager and the findings are about to use it")]
 mod services;
 mod status;
 mod uninstall;

@@ -44,7 +44,7 @@ pub(crate) async fn run(flags: &Flags, clock: Clock) -> Result<()> {
     let status = StatusWriter::new(flags, process);
     let pods = Arc::new(PodWatcher::new());
     let services = ServiceDirectory::new(&pods.namespaces);
-    let manager = RuntimePolicyMgr::new(flags, process, status.clone());
+    let manager = RuntimePolicyMgr::new(flags, process, status.clone(), services.clone());
     let (observations, observed) = mpsc::channel(flags.event_buffer_size as usize);
     let links = node::Links {
         policies: manager.policies(),

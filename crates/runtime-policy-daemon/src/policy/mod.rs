@@ -37,10 +37,10 @@ use tracing::info;
 
 use self::keeper::{Context, News};
 use self::saved::Store;
-use self::services::{Interest, Resolver, ServiceChangeNotifier};
 use crate::expression::Engine;
 use crate::flags::Flags;
 use crate::model::{Policy, PolicyCatalog, PolicyMetadata};
+use crate::services::ServiceDirectory;
 use crate::status::StatusWriter;
 use crate::{PROGRAM, uninstall};
 
@@ -64,7 +64,6 @@ struct Stored {
 struct Handle {
     /// `None` once the policy is deleted.
     stored: watch::Sender<Option<Arc<Stored>>>,
-    interest: Arc<Interest>,
     in_force: Option<Arc<Policy>>,
 }
 
@@ -76,7 +75,7 @@ pub(crate) struct RuntimePolicyMgr {
     /// Told of a new UID or generation, and of a deletion.
     changed: Arc<Notify>,
     /// By UID.
-    keepers: Arc<Mutex<BTreeMap<String, Handle>>>,
+    keepers: Mutex<BTreeMap<String, Handle>>,
     policies: watch::Sender<Vec<Arc<Policy>>>,
     catalog: watch::Sender<PolicyCatalog>,
     is_synced: watch::Sender<bool>,
@@ -85,20 +84,13 @@ pub(crate) struct RuntimePolicyMgr {
 }
 
 impl RuntimePolicyMgr {
-    pub(crate) fn new(flags: &Flags, process: &Process, status: Arc<StatusWriter>) -> Arc<Self> {
+    pub(crate) fn new(flags: &Flags, process: &Process, status: Arc<StatusWriter>, services: Arc<ServiceDirectory>) -> Arc<Self> {
         let client = process.client.clone();
         let context = Arc::new(Context {
             engine: Engine::new(Arc::new(client.clone()), flags.cel_http_allow.clone()),
-            resolver: Resolver::of(client.clone()),
+            services,
             store: Store(flags.state_dir.join(uninstall::POLICIES)),
             cluster_domain: flags.cluster_domain.clone(),
-        });
-        let keepers = Arc::<Mutex<BTreeMap<String, Handle>>>::default();
-        let listeners = Arc::downgrade(&keepers);
-        context.resolver.add_change_handler(move |service| {
-            if let Some(keepers) = listeners.upgrade() {
-                lock(&keepers).values().for_each(|keeper| keeper.interest.wake_if_named(service));
-            }
         });
         let changed = Arc::<Notify>::default();
         let notify = changed.clone();
@@ -107,7 +99,7 @@ impl RuntimePolicyMgr {
                 notify.notify_one();
             }
         });
-        let (policies, catalog, is_synced) = Default::default();
+        let (keepers, policies, catalog, is_synced) = Default::default();
         // Rules that could not be saved are in the kernel all the same.
         let is_fresh = is_empty(&context.store.0) && is_empty(&flags.pin_dir);
         Arc::new(Self {
@@ -216,10 +208,9 @@ impl RuntimePolicyMgr {
         }
         for (uid, stored) in stored {
             let keeper = keepers.entry(uid.to_owned()).or_insert_with(|| {
-                let ((sender, receiver), interest) =
-                    (watch::channel(Some(stored.clone())), Arc::<Interest>::default());
-                tasks.spawn(keeper::run(self.context.clone(), receiver, interest.clone(), news.clone()));
-                Handle { stored: sender, interest, in_force: None }
+                let (sender, receiver) = watch::channel(Some(stored.clone()));
+                tasks.spawn(keeper::run(self.context.clone(), receiver, news.clone()));
+                Handle { stored: sender, in_force: None }
             });
             keeper.stored.send_if_modified(|known| {
                 known.replace(stored.clone()).is_none_or(|known| !Arc::ptr_eq(&known, stored))

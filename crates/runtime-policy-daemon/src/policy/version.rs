@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use enforcer::{Behavior, Rules, Service, Side, Value};
+use enforcer::{Behavior, Rules, Side, Value};
 use serde::{Deserialize, Serialize};
 
 use super::conditions::{Named, quote};
@@ -134,42 +134,31 @@ impl Version {
 
     /// The text of every value, the literals first.
     pub(super) fn texts(&self) -> impl Iterator<Item = (Behavior, Side, &str)> {
-        let literals = self
-            .plan
-            .places()
-            .flat_map(|it| it.list.values.iter().map(move |text| (it.behavior, it.side, text.as_str())));
-        let results = self.plan.expressions().zip(&self.lists).flat_map(|(it, list)| {
-            let texts = list.iter().flat_map(|list| list.values.split_terminator(SEPARATOR));
-            texts.map(move |text| (it.behavior, it.side, text))
-        });
-        literals.chain(results)
+        self.literals().chain(self.results())
     }
 
-    fn values(&self, cluster_domain: &str) -> impl Iterator<Item = (Behavior, Side, Value)> {
-        self.texts().filter_map(|(behavior, side, text)| {
-            Some((behavior, side, Value::parse(behavior, text, cluster_domain).ok()?))
+    /// The values that stand in the spec.
+    pub(super) fn literals(&self) -> impl Iterator<Item = (Behavior, Side, &str)> {
+        self.plan.places().flat_map(|place| {
+            place.list.values.iter().map(move |text| (place.behavior, place.side, text.as_str()))
         })
     }
 
-    /// The Services that it names, the literal ones first.
-    pub(super) fn services(&self, cluster_domain: &str) -> Vec<Service> {
-        let mut seen = std::collections::HashSet::new();
-        let services = self.values(cluster_domain).filter_map(|(_, _, value)| match value {
-            Value::Service(service, _) => seen.insert(service.clone()).then_some(service),
-            _ => None,
-        });
-        services.collect()
+    /// The values that its expressions gave.
+    pub(super) fn results(&self) -> impl Iterator<Item = (Behavior, Side, &str)> {
+        self.plan.expressions().zip(&self.lists).flat_map(|(place, list)| {
+            let texts = list.iter().flat_map(|list| list.values.split_terminator(SEPARATOR));
+            texts.map(move |text| (place.behavior, place.side, text))
+        })
     }
 
+    /// Its values, with `addresses` in place of the Services.
     pub(super) fn rules(&self, addresses: &Addresses, cluster_domain: &str) -> Rules {
-        let values = self.values(cluster_domain).flat_map(|(behavior, side, value)| {
-            let (own, resolved, ports) = match value {
-                Value::Service(service, ports) => (None, addresses.get(&service.to_string()), ports),
-                value => (Some(value), None, enforcer::Ports::ALL),
-            };
-            let resolved = resolved.into_iter().flatten().map(move |address| Value::address(*address, ports));
-            own.into_iter().chain(resolved).map(move |value| (behavior, side, value))
+        let own = self.texts().filter_map(|(behavior, side, text)| {
+            let value = Value::parse(behavior, text, cluster_domain).ok()?;
+            (!matches!(value, Value::Service(..))).then_some((behavior, side, value))
         });
-        Rules::new(self.plan.enforces(), values)
+        let resolved = addresses.values().map(|(side, value)| (Behavior::Network, side, value));
+        Rules::new(self.plan.enforces(), own.chain(resolved))
     }
 }

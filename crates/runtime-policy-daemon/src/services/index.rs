@@ -11,7 +11,7 @@ use super::summary::{ServiceSummary, SliceSize, SliceSummary};
 /// Whoever can write EndpointSlices in its namespace can give a Service any number of addresses.
 pub(crate) const MAX_SERVICE_ADDRESSES: usize = 10_000;
 /// Whoever can create Services can have the same pods listed any number of times. This counts addresses and ports.
-pub(crate) const MAX_NAMESPACE_ENTRIES: usize = 150_000;
+const MAX_NAMESPACE_ENTRIES: usize = 150_000;
 
 /// A Service that an address belongs to.
 #[derive(Clone, Debug, PartialEq)]
@@ -89,13 +89,13 @@ impl ServiceIndex {
         owners.filter_map(|(_, key)| self.services.get(key)).any(|owner| owner.cluster_ips.contains(&address))
     }
 
-    /// Each endpoint address in `range`, with each slice that has it.
+    /// Each endpoint address in `range`, with the key and the summary of each slice that has it.
     pub(crate) fn slices_within(
         &self,
         range: RangeInclusive<IpAddr>,
-    ) -> impl Iterator<Item = (IpAddr, &SliceSummary)> {
+    ) -> impl Iterator<Item = (IpAddr, &Key, &SliceSummary)> {
         within(&self.slices_by_address, range)
-            .filter_map(|(address, slice)| Some((*address, self.slices.get(slice)?)))
+            .filter_map(|(address, slice)| Some((*address, slice, self.slices.get(slice)?)))
     }
 
     /// The Services that have `address`. Those that also have `port` come first, and otherwise they are in the order
@@ -113,7 +113,7 @@ impl ServiceIndex {
             });
         }
         let virtual_matches = matches.len();
-        for (_, slice) in self.slices_within(address..=address) {
+        for (.., slice) in self.slices_within(address..=address) {
             let Some(service) = self.services.get(&slice.service) else { continue };
             let own_port = service.ports.iter().find(|own| port.is_some() && slice.target_port(own) == port);
             // A terminating pod may already have lost its address to the other.

@@ -17,9 +17,9 @@ use common::{Cache, Key, lock};
 use tokio::sync::Notify;
 
 pub(crate) use self::index::{
-    AddressRole, MAX_NAMESPACE_ENTRIES, MAX_SERVICE_ADDRESSES, ServiceIndex, ServiceMatch,
+    AddressRole, MAX_SERVICE_ADDRESSES, ServiceIndex, ServiceMatch,
 };
-pub(crate) use self::summary::{Endpoint, MAX_PORTS, ServicePort, ServiceSummary, SliceSummary};
+pub(crate) use self::summary::{Endpoint, ServicePort, ServiceSummary, SliceSummary};
 use self::watches::ListState;
 
 /// What has changed in the directory.

@@ -12,7 +12,7 @@ use kube::api::ObjectMeta;
 use serde::Deserialize;
 
 /// The most ports that are kept of a Service, and of a slice.
-pub(crate) const MAX_PORTS: usize = 1000;
+const MAX_PORTS: usize = 1000;
 /// The most external and load-balancer IPs that are kept of a Service.
 const MAX_EXTERNAL_IPS: usize = 32;
 /// The API server does not limit the names in a `targetRef`.

@@ -43,6 +43,10 @@ impl ServiceDirectory {
         directory
     }
 
+    pub(crate) fn has_subscribers(&self) -> bool {
+        self.read(|contents| contents.subscribers().next().is_some())
+    }
+
     pub(crate) fn finish_lists(&self) {
         self.apply(Event::<ServiceObject>::InitDone);
         self.apply(Event::<SliceObject>::InitDone);

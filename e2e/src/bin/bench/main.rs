@@ -12,6 +12,7 @@ mod pod_start;
 mod publish;
 mod rest;
 mod rotation;
+mod services;
 mod slow_keys;
 mod stage;
 mod status;
@@ -65,6 +66,9 @@ struct Flags {
     /// Simulated nodes that report on 100 RuntimePolicies, after a run with a tenth of them; 0 leaves it out
     #[arg(long, default_value_t = 5000)]
     nodes: usize,
+    /// Services, each with a slice of five endpoints, among which runtime-policy-daemon runs; 0 leaves it out
+    #[arg(long, default_value_t = 10_000)]
+    services: usize,
     /// Pods of each kind that are started on real nodes, which needs root; 0 leaves it out
     #[arg(long, default_value_t = 21)]
     pods: usize,
@@ -130,6 +134,9 @@ async fn main() -> Result<()> {
     }
     if flags.nodes > 0 {
         rows.extend(status::measure(flags.nodes).await?);
+    }
+    if flags.services > 0 {
+        rows.extend(services::measure(flags.services).await?);
     }
     print(&rows);
     if flags.pods > 0 || flags.limited_pods > 0 { on_nodes() } else { Ok(()) }

@@ -54,7 +54,7 @@ async fn restart(stage: &Stage, proxy: &Proxy) -> Result<(Controller, f64)> {
 }
 
 /// A watcher opens its watch once it has taken in the whole list.
-async fn relist(proxy: &Proxy) -> Result<()> {
+pub(crate) async fn relist(proxy: &Proxy) -> Result<()> {
     let expired = proxy.expire_watches("");
     ensure!(expired > 0, "no watch was open");
     within(PATIENCE, "every watch is open again", || async {

@@ -17,10 +17,11 @@ use super::conditions::Setback;
 use super::plan::Plan;
 use super::saved::{Saved, Store};
 use super::schedule::{Backoff, rest};
-use super::services::{Addresses, Interest, Resolver};
+use super::services::Addresses;
 use super::version::{Outcomes, Version};
 use crate::expression::Engine;
 use crate::model::{Condition, Policy};
+use crate::services::ServiceDirectory;
 use crate::status::PolicyEvent;
 
 const SAVE_RETRY: Duration = Duration::from_secs(10);
@@ -28,7 +29,7 @@ const SAVE_RETRY: Duration = Duration::from_secs(10);
 /// What all keepers share.
 pub(super) struct Context {
     pub(super) engine: Engine,
-    pub(super) resolver: Resolver,
+    pub(super) services: Arc<ServiceDirectory>,
     pub(super) store: Store,
     pub(super) cluster_domain: String,
 }
@@ -65,11 +66,10 @@ struct Keeper {
 pub(super) async fn run(
     context: Arc<Context>,
     mut stored: watch::Receiver<Option<Arc<Stored>>>,
-    interest: Arc<Interest>,
     news: mpsc::UnboundedSender<News>,
 ) {
     let Some(first) = stored.borrow_and_update().clone() else { return };
-    let mut standing = Standing::new(context.clone(), first.clone(), interest.clone());
+    let mut standing = Standing::new(context.clone(), first.clone());
     let restored = tokio::select! {
         restored = restore(&context, &first) => restored,
         _ = stored.wait_for(Option::is_none) => None,
@@ -106,7 +106,7 @@ pub(super) async fn run(
                 keeper.standing.absorb(outcomes);
                 keeper.schedule_refresh();
             }
-            () = interest.changed() => {}
+            () = keeper.standing.services_changed() => {}
             () = rest(SAVE_RETRY), if keeper.standing.is_unsaved() => {}
         }
         settle(&mut keeper.standing);

@@ -3,31 +3,26 @@
 use std::sync::Arc;
 
 use api::runtime::Mode;
-use enforcer::Service;
 use tokio::time::Instant;
 use tracing::{info, warn};
 
 use super::{Context, News};
 use crate::model::{Condition, Policy};
 use crate::policy::Stored;
-use crate::policy::conditions::{self, Named, Setback};
-use crate::policy::services::{Addresses, Interest, PATIENCE, Resolution};
+use crate::policy::conditions::{self, Setback};
+use crate::policy::services::{Addresses, ServiceResolver, Update};
 use crate::policy::version::{Outcomes, Version};
 use crate::status::PolicyEvent;
 
 pub(super) struct Standing {
     context: Arc<Context>,
-    interest: Arc<Interest>,
     /// The latest generation that has been judged, if `is_judged`.
     stored: Arc<Stored>,
     is_judged: bool,
     setback: Option<Setback>,
     version: Option<Version>,
-    /// Those that `version` names.
-    services: Vec<Service>,
-    /// Those in `published`, or in the file that it will be restored from.
-    addresses: Addresses,
-    waiting_since: Option<Instant>,
+    /// Its addresses are those in `published`, or in the file that it will be restored from.
+    services: ServiceResolver,
     published: Option<Arc<Policy>>,
     /// Whether `version` has another plan, or other lists, than `published` was made from.
     is_new_plan: bool,
@@ -38,17 +33,14 @@ pub(super) struct Standing {
 }
 
 impl Standing {
-    pub(super) fn new(context: Arc<Context>, stored: Arc<Stored>, interest: Arc<Interest>) -> Self {
+    pub(super) fn new(context: Arc<Context>, stored: Arc<Stored>) -> Self {
         Self {
+            services: ServiceResolver::new(context.services.clone()),
             context,
-            interest,
             stored,
             is_judged: false,
             setback: None,
             version: None,
-            services: Vec::new(),
-            addresses: Addresses::new(),
-            waiting_since: None,
             published: None,
             is_new_plan: false,
             is_stale: false,
@@ -65,12 +57,17 @@ impl Standing {
         self.unsaved.is_some()
     }
 
+    /// Waits until the Services call for another `settle`.
+    pub(super) fn services_changed(&self) -> impl Future<Output = ()> {
+        self.services.changed()
+    }
+
     /// A version that the latest generation has made is reported at once, or the node would fall silent on it.
     pub(super) fn restore(&mut self, version: Version, addresses: Addresses) {
         // After etcd was restored, a generation can stand for another spec.
         self.is_judged = version.generation == self.stored.generation
             && self.stored.spec.as_ref() == Ok(&version.plan.spec);
-        self.addresses = addresses;
+        self.services.addresses = addresses;
         self.replace(Some(version));
     }
 
@@ -92,7 +89,7 @@ impl Standing {
 
     pub(super) fn absorb(&mut self, outcomes: Outcomes) {
         if self.version.as_mut().is_some_and(|it| it.absorb(outcomes, &self.context.cluster_domain)) {
-            self.follow_services();
+            self.is_stale = true;
         }
     }
 
@@ -100,29 +97,21 @@ impl Standing {
         let [old, new] = [&self.version, &version].map(|it| it.as_ref().map(|it| Arc::as_ptr(&it.plan)));
         self.is_new_plan |= old != new;
         self.version = version;
-        self.follow_services();
-    }
-
-    fn follow_services(&mut self) {
         self.is_stale = true;
-        self.services =
-            self.version().map(|it| it.services(&self.context.cluster_domain)).unwrap_or_default();
-        self.interest.follow(&self.context.resolver, &self.services);
     }
 
     /// Brings the file and the published rules up to date. `None` while there is something to wait for.
     pub(super) fn settle(&mut self) -> Option<News> {
-        let Resolution { addresses, unresolved, is_pending } =
-            self.interest.resolve(&self.services, &self.addresses);
-        if is_pending && self.waiting_since.get_or_insert_with(Instant::now).elapsed() < PATIENCE {
+        let started = Instant::now();
+        let update = self.services.update(self.version.as_ref(), self.is_stale, &self.context.cluster_domain);
+        if update == Update::Pending {
             return None;
         }
-        self.waiting_since = None;
-        self.is_stale |= addresses != self.addresses;
-        self.addresses = addresses;
+        self.is_stale |= update == Update::Changed;
         self.save();
         self.publish();
-        let report = self.is_judged.then(|| self.report(&unresolved));
+        self.services.pause_after(started);
+        let report = self.is_judged.then(|| self.report());
         let (uid, in_force) = (self.stored.uid.clone(), self.published.clone());
         (report.is_some() || in_force.is_some()).then_some(News { uid, in_force, report })
     }
@@ -131,7 +120,7 @@ impl Standing {
         let Some(version) = self.version.as_ref().filter(|_| self.is_stale || self.is_unsaved()) else {
             return;
         };
-        let outcome = self.context.store.save(&self.stored.uid, version, &self.addresses);
+        let outcome = self.context.store.save(&self.stored.uid, version, &self.services.addresses);
         if let (Err(error), false) = (&outcome, self.is_unsaved()) {
             warn!(policy = self.stored.name, "a restart may lose the last good rules: {error:#}");
         }
@@ -145,7 +134,7 @@ impl Standing {
         let rules = match old {
             Some(old) if !self.is_stale => old.rules.clone(),
             _ => {
-                let new = version.rules(&self.addresses, &self.context.cluster_domain);
+                let new = version.rules(&self.services.addresses, &self.context.cluster_domain);
                 old.map(|it| it.rules.clone()).filter(|old| **old == new).unwrap_or_else(|| Arc::new(new))
             }
         };
@@ -171,14 +160,14 @@ impl Standing {
         (self.is_new_plan, self.is_stale) = (false, false);
     }
 
-    fn report(&mut self, unresolved: &Named) -> (PolicyEvent, Vec<Condition>) {
+    fn report(&mut self) -> (PolicyEvent, Vec<Condition>) {
         let Stored { name, generation, spec, .. } = &*self.stored;
         let mut applied = conditions::applied(self.setback.as_ref(), self.version());
         if let Some(why) = &self.unsaved {
             conditions::note_unsaved(&mut applied, why);
         }
         let mut all = vec![applied];
-        all.extend(self.version().into_iter().flat_map(|it| conditions::validity(it, unresolved)));
+        all.extend(self.version().into_iter().flat_map(|it| conditions::validity(it, &self.services.unresolved)));
         for fault in all.iter().filter(|it| !it.holds && !self.logged.contains(it)) {
             warn!(policy = name, reason = fault.reason, "{}", fault.message);
         }

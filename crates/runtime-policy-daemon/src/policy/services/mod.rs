@@ -1,234 +1,178 @@
-//! The Service resolver. It follows a Service for as long as some policy names it, and no others.
+//! What the cluster's Services mean for one policy's `network` lists, as they change.
+//!
+//! An endpoint is allowed for just as long as a slice has it. It leaves only when its pod has stopped or is no longer
+//! selected, and by then its address may be another pod's, which no slice need show. So an allow never lingers.
 
-mod cluster;
+mod addresses;
+mod expansion;
+mod indirect;
+mod network_set;
+mod resolution;
+mod short_names;
+#[cfg(test)]
+mod tests;
 
-use std::collections::{BTreeMap, BTreeSet};
-use std::net::IpAddr;
-use std::sync::{Arc, Mutex, Weak};
+use std::collections::BTreeMap;
+use std::future::pending;
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
-use common::{Key, lock};
-use enforcer::Service;
-use futures::future::BoxFuture;
+use common::lock;
+use enforcer::Behavior;
 use tokio::sync::Notify;
-use tokio::task::JoinSet;
-use tokio::time::sleep;
+use tokio::time::{Instant, sleep_until};
 
+pub(super) use self::addresses::Addresses;
+use self::addresses::Destination;
+use self::resolution::{Dependencies, NetworkValues};
 use super::conditions::Named;
+use super::version::Version;
+use crate::services::{Change, Contents, ServiceDirectory, Subscriber};
 
-/// How long rules wait for a Service that has not been read yet.
-pub(super) const PATIENCE: Duration = Duration::from_secs(10);
-/// A feed can name any number.
-const MAX_SERVICES_PER_POLICY: usize = 256;
-/// Whoever can write EndpointSlices in its namespace can give a Service any number.
-const MAX_ADDRESSES: usize = 10_000;
+/// How long rules wait for the directory's first lists.
+const SYNC_TIMEOUT: Duration = Duration::from_secs(10);
+/// How long a Service stays closed after it has lost its denied endpoint, since kube-proxy may hear of that later.
+const INDIRECT_LINGER: Duration = Duration::from_secs(5);
+/// A first change is taken in at once. A rollout's burst then waits for at least this long between updates.
+const MIN_PAUSE: Duration = Duration::from_millis(50);
+const MAX_PAUSE: Duration = Duration::from_secs(1);
+/// The pause is so many times as long as the last update took, so that a large policy cannot keep a core busy.
+const PAUSE_FACTOR: u32 = 10;
 
-/// The addresses of each resolved value, by its `[HOST.]NAME.NAMESPACE`.
-pub(super) type Addresses = BTreeMap<String, BTreeSet<IpAddr>>;
-
-/// What the API server says of a Service.
-#[derive(Clone, Debug, PartialEq)]
-pub(super) enum Answer {
-    Absent,
-    ExternalName,
-    /// It has more than [`MAX_ADDRESSES`].
-    TooLarge,
-    Present {
-        cluster_ips: Vec<IpAddr>,
-        endpoints: Vec<Endpoint>,
-    },
-}
-
-#[derive(Clone, Debug, PartialEq)]
-pub(super) struct Endpoint {
-    pub(super) hostname: Option<String>,
-    /// Empty while it is not ready.
-    pub(super) addresses: Vec<IpAddr>,
-}
-
-impl Answer {
-    /// ClusterIPs and endpoints both, because a packet may be seen before or after it is translated.
-    fn addresses(&self, host: Option<&str>) -> Result<BTreeSet<IpAddr>, &'static str> {
-        let (cluster_ips, endpoints) = match self {
-            Self::Absent => return Err("there is no such Service"),
-            Self::ExternalName => {
-                return Err("an ExternalName Service has no addresses, so list its external name");
-            }
-            Self::TooLarge => return Err("it has more than 10,000 addresses"),
-            Self::Present { cluster_ips, endpoints } => (cluster_ips, endpoints),
-        };
-        let meant = || endpoints.iter().filter(|it| host.is_none() || it.hostname.as_deref() == host);
-        if host.is_some() && meant().next().is_none() {
-            return Err("no endpoint has that hostname");
-        }
-        let cluster_ips = cluster_ips.iter().filter(|_| host.is_none());
-        Ok(meant().flat_map(|it| &it.addresses).chain(cluster_ips).copied().collect())
-    }
-}
-
-/// Says that the addresses behind a Service may have changed.
-pub(super) trait ServiceChangeNotifier {
-    fn add_change_handler(&self, handler: impl Fn(&Key) + Send + Sync + 'static);
-}
-
-type Handlers = Mutex<Vec<Box<dyn Fn(&Key) + Send + Sync>>>;
-
-pub(super) struct Resolver {
-    /// Keeps a record up to date until it is dropped.
-    follow: Box<dyn Fn(Arc<Record>) -> BoxFuture<'static, ()> + Send + Sync>,
-    followed: Mutex<BTreeMap<Key, Weak<Followed>>>,
-    handlers: Arc<Handlers>,
-}
-
-/// What is known of one Service.
-pub(super) struct Record {
-    pub(super) key: Key,
-    state: Mutex<State>,
-    handlers: Arc<Handlers>,
-}
-
-struct State {
-    answer: Result<Answer, String>,
-    is_overdue: bool,
-}
-
-struct Followed {
-    record: Arc<Record>,
-    /// Dropping it ends the watches.
-    _task: JoinSet<()>,
-}
-
-impl Record {
-    /// A failure never replaces an answer.
-    pub(super) fn tell(&self, answer: Result<Answer, String>) {
-        let mut state = lock(&self.state);
-        if state.answer != answer && (answer.is_ok() || state.answer.is_err()) {
-            state.answer = answer;
-            drop(state);
-            self.announce();
-        }
-    }
-
-    async fn run_out_of_patience(&self) {
-        sleep(PATIENCE).await;
-        lock(&self.state).is_overdue = true;
-        if lock(&self.state).answer.is_err() {
-            self.announce();
-        }
-    }
-
-    fn announce(&self) {
-        lock(&self.handlers).iter().for_each(|handler| handler(&self.key));
-    }
-}
-
-impl Resolver {
-    pub(super) fn new(
-        follow: impl Fn(Arc<Record>) -> BoxFuture<'static, ()> + Send + Sync + 'static,
-    ) -> Self {
-        Self { follow: Box::new(follow), followed: Mutex::default(), handlers: Arc::default() }
-    }
-
-    pub(super) fn of(client: kube::Client) -> Self {
-        Self::new(move |record| Box::pin(cluster::follow(client.clone(), record)))
-    }
-
-    fn follow(&self, key: &Key) -> Arc<Followed> {
-        let mut all = lock(&self.followed);
-        if let Some(followed) = all.get(key).and_then(Weak::upgrade) {
-            return followed;
-        }
-        let state = State { answer: Err("the API server has not answered".to_owned()), is_overdue: false };
-        let record =
-            Arc::new(Record { key: key.clone(), state: Mutex::new(state), handlers: self.handlers.clone() });
-        let (follow, timed) = ((self.follow)(record.clone()), record.clone());
-        let mut task = JoinSet::new();
-        task.spawn(async move { _ = tokio::join!(follow, timed.run_out_of_patience()) });
-        let followed = Arc::new(Followed { record, _task: task });
-        all.retain(|_, it| it.strong_count() > 0);
-        all.insert(key.clone(), Arc::downgrade(&followed));
-        followed
-    }
-}
-
-impl ServiceChangeNotifier for Resolver {
-    fn add_change_handler(&self, handler: impl Fn(&Key) + Send + Sync + 'static) {
-        lock(&self.handlers).push(Box::new(handler));
-    }
-}
-
-/// The Services that one policy names.
 #[derive(Default)]
-pub(super) struct Interest {
-    followed: Mutex<BTreeMap<Key, Arc<Followed>>>,
+struct Subscription {
+    dependencies: Mutex<Dependencies>,
+    is_outdated: AtomicBool,
     changed: Notify,
 }
 
-#[derive(Default)]
-pub(super) struct Resolution {
-    pub(super) addresses: Addresses,
-    pub(super) unresolved: Named,
-    /// Whether an answer that is likely to come soon is missing.
-    pub(super) is_pending: bool,
-}
-
-impl Interest {
-    /// Follows the first of `services`, up to the limit, in place of the earlier ones.
-    pub(super) fn follow(&self, resolver: &Resolver, services: &[Service]) {
-        let mut followed = BTreeMap::new();
-        for service in services {
-            if followed.len() < MAX_SERVICES_PER_POLICY {
-                followed
-                    .entry(Key::new(&service.namespace, &service.name))
-                    .or_insert_with_key(|key| resolver.follow(key));
-            }
-        }
-        *lock(&self.followed) = followed;
-    }
-
-    pub(super) fn wake_if_named(&self, service: &Key) {
-        if lock(&self.followed).contains_key(service) {
+impl Subscriber for Subscription {
+    fn on_change(&self, change: Change<'_>, contents: &Contents) {
+        if !self.is_outdated.load(Ordering::Relaxed) && lock(&self.dependencies).include(change, contents) {
+            self.is_outdated.store(true, Ordering::Relaxed);
             self.changed.notify_one();
         }
     }
 
-    pub(super) async fn changed(&self) {
-        self.changed.notified().await;
+    fn needs_node_addresses(&self) -> bool {
+        lock(&self.dependencies).has_node_ports
+    }
+}
+
+/// What [`ServiceResolver::update`] did.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(super) enum Update {
+    Unchanged,
+    Changed,
+    /// A listed Service has no known addresses, and the directory is likely to have them soon.
+    Pending,
+}
+
+pub(super) struct ServiceResolver {
+    directory: Arc<ServiceDirectory>,
+    /// `None` while the policy has no `network` rule.
+    subscription: Option<Arc<Subscription>>,
+    pub(super) addresses: Addresses,
+    pub(super) unresolved: Named,
+    /// Until when each indirect route that has gone stays denied.
+    lingering: BTreeMap<Destination, Instant>,
+    waiting_since: Option<Instant>,
+    /// When to update even though nothing has changed.
+    next_update: Option<Instant>,
+    paused_until: Instant,
+}
+
+impl ServiceResolver {
+    pub(super) fn new(directory: Arc<ServiceDirectory>) -> Self {
+        Self {
+            directory,
+            subscription: None,
+            addresses: Addresses::default(),
+            unresolved: Named::default(),
+            lingering: BTreeMap::new(),
+            waiting_since: None,
+            next_update: None,
+            paused_until: Instant::now(),
+        }
     }
 
-    /// A Service that has not been read, or has grown too large, keeps the addresses that it has in `known`.
-    pub(super) fn resolve(&self, services: &[Service], known: &Addresses) -> Resolution {
-        let (followed, mut resolution) = (lock(&self.followed), Resolution::default());
-        for service in services {
-            let name = service.to_string();
-            let mut fail = |why: &str| resolution.unresolved.add(|| format!("{name}: {why}"));
-            let Some(followed) = followed.get(&Key::new(&service.namespace, &service.name)) else {
-                fail(&format!("a policy can name at most {MAX_SERVICES_PER_POLICY} Services"));
-                continue;
-            };
-            let state = lock(&followed.record.state);
-            let addresses = match &state.answer {
-                Ok(answer) => match (answer.addresses(service.host.as_deref()), known.get(&name)) {
-                    (Err(why), Some(known)) if *answer == Answer::TooLarge => {
-                        fail(&format!("its last known addresses apply, since {why}"));
-                        Some(known.clone())
-                    }
-                    (addresses, _) => addresses.map_err(fail).ok(),
-                },
-                Err(why) => {
-                    match (known.contains_key(&name), state.is_overdue) {
-                        (true, false) => {}
-                        (true, true) => fail(&format!("its last known addresses apply, since {why}")),
-                        (false, is_overdue) => {
-                            fail(why);
-                            resolution.is_pending |= !is_overdue;
-                        }
-                    }
-                    known.get(&name).cloned()
-                }
-            };
-            resolution.addresses.extend(addresses.map(|addresses| (name, addresses)));
+    /// Waits until an update is due.
+    pub(super) async fn changed(&self) {
+        let Some(subscription) = &self.subscription else { return pending().await };
+        let outdated = async {
+            sleep_until(self.paused_until).await;
+            while !subscription.is_outdated.load(Ordering::Relaxed) {
+                subscription.changed.notified().await;
+            }
+        };
+        match self.next_update {
+            Some(deadline) => _ = tokio::time::timeout_at(deadline, outdated).await,
+            None => outdated.await,
         }
-        resolution
+    }
+
+    /// Puts off the next update, after one that began at `started` and has been saved and published.
+    pub(super) fn pause_after(&mut self, started: Instant) {
+        self.paused_until = Instant::now() + (PAUSE_FACTOR * started.elapsed()).clamp(MIN_PAUSE, MAX_PAUSE);
+    }
+
+    /// Brings `addresses` and `unresolved` up to date. `is_edited` says that the version's values may have changed.
+    pub(super) fn update(&mut self, version: Option<&Version>, is_edited: bool, cluster_domain: &str) -> Update {
+        let Some(version) = version.filter(|version| version.plan.declared().contains(&Behavior::Network)) else {
+            *self = Self::new(self.directory.clone());
+            return Update::Unchanged;
+        };
+        let (now, subscription) = (Instant::now(), self.subscribe());
+        let is_due = self.next_update.is_some_and(|deadline| deadline <= now);
+        if !is_edited && !is_due && !subscription.is_outdated.load(Ordering::Relaxed) {
+            return Update::Unchanged;
+        }
+        let values = NetworkValues::of(version, cluster_domain);
+        let is_overdue = self.waiting_since.is_some_and(|since| since + SYNC_TIMEOUT <= now);
+        let mut resolution = self.directory.read(|contents| {
+            let mut resolution = values.resolve(contents, &self.addresses, is_overdue);
+            // This happens under the directory's lock, so that no change falls between the two.
+            *lock(&subscription.dependencies) = std::mem::take(&mut resolution.dependencies);
+            subscription.is_outdated.store(false, Ordering::Relaxed);
+            resolution
+        });
+        self.directory.check_demand();
+
+        self.waiting_since = resolution.is_waiting.then(|| self.waiting_since.unwrap_or(now));
+        let timeout = self.waiting_since.filter(|_| !is_overdue).map(|since| since + SYNC_TIMEOUT);
+        if resolution.lacks_addresses && !is_overdue {
+            self.next_update = timeout;
+            return Update::Pending;
+        }
+        if is_edited {
+            self.lingering.clear();
+        } else {
+            self.keep_lingering(&mut resolution.addresses.indirect, now);
+        }
+        self.next_update = self.lingering.values().copied().chain(timeout).min();
+        self.unresolved = resolution.unresolved;
+        let has_changed = self.addresses != resolution.addresses;
+        self.addresses = resolution.addresses;
+        if has_changed { Update::Changed } else { Update::Unchanged }
+    }
+
+    fn subscribe(&mut self) -> Arc<Subscription> {
+        let subscription = self.subscription.get_or_insert_with(|| {
+            let subscription = Arc::<Subscription>::default();
+            self.directory.subscribe(Arc::<Subscription>::downgrade(&subscription));
+            subscription
+        });
+        subscription.clone()
+    }
+
+    /// Adds to `indirect` the routes that have gone only lately.
+    fn keep_lingering(&mut self, indirect: &mut Vec<Destination>, now: Instant) {
+        let gone = self.addresses.indirect.iter().filter(|route| indirect.binary_search(route).is_err());
+        let deadline = |route| self.lingering.get(route).copied().unwrap_or(now + INDIRECT_LINGER);
+        let gone = gone.map(|route| (route.clone(), deadline(route)));
+        self.lingering = gone.filter(|(_, deadline)| *deadline > now).collect();
+        indirect.extend(self.lingering.keys().cloned());
+        indirect.sort_unstable();
     }
 }

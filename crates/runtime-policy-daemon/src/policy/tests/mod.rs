@@ -13,7 +13,6 @@ use futures::future::{BoxFuture, FutureExt, pending, ready};
 use serde_json::{Value, json};
 use tempfile::TempDir;
 
-use super::services::{Answer, Record};
 use super::*;
 use crate::expression::{Document, Resources};
 use crate::model::Condition;
@@ -61,12 +60,12 @@ async fn skip(seconds: u64) {
 struct Node {
     folder: TempDir,
     feeds: Arc<Feeds>,
+    services: Arc<ServiceDirectory>,
 }
 
 struct Run {
     stored: watch::Sender<Option<Arc<Stored>>>,
     news: mpsc::UnboundedReceiver<News>,
-    records: Arc<Mutex<Vec<std::sync::Weak<Record>>>>,
     task: JoinSet<()>,
 }
 
@@ -77,7 +76,7 @@ fn stored(generation: i64, spec: &Value) -> Option<Arc<Stored>> {
 
 impl Node {
     fn new() -> Self {
-        Self { folder: TempDir::new().unwrap(), feeds: Arc::default() }
+        Self { folder: TempDir::new().unwrap(), feeds: Arc::default(), services: Arc::new(ServiceDirectory::synced()) }
     }
 
     fn serve(&self, name: &str, list: Option<&str>) {
@@ -99,20 +98,13 @@ impl Node {
     }
 
     fn start(&self, generation: i64, spec: &Value) -> Run {
-        let (records, interest) = (Arc::<Mutex<Vec<_>>>::default(), Arc::<Interest>::default());
-        let (noted, woken) = (records.clone(), Arc::downgrade(&interest));
-        let resolver = Resolver::new(move |record| {
-            lock(&noted).push(Arc::downgrade(&record));
-            pending().boxed()
-        });
-        resolver.add_change_handler(move |key| woken.upgrade().unwrap().wake_if_named(key));
         let engine = Engine::new(self.feeds.clone(), Vec::new());
-        let context = Context { engine, resolver, store: self.store(), cluster_domain: DOMAIN.to_owned() };
+        let context = Context { engine, services: self.services.clone(), store: self.store(), cluster_domain: DOMAIN.to_owned() };
         let ((stored, receiver), (sender, news)) =
             (watch::channel(stored(generation, spec)), mpsc::unbounded_channel());
         let mut task = JoinSet::new();
-        task.spawn(keeper::run(Arc::new(context), receiver, interest, sender));
-        Run { stored, news, records, task }
+        task.spawn(keeper::run(Arc::new(context), receiver, sender));
+        Run { stored, news, task }
     }
 }
 
@@ -129,22 +121,6 @@ impl Run {
     async fn after(&mut self, seconds: u64) -> News {
         skip(seconds).await;
         self.next().await
-    }
-
-    fn followed(&self) -> Vec<Arc<Record>> {
-        lock(&self.records).iter().filter_map(std::sync::Weak::upgrade).collect()
-    }
-
-    /// Waits until the Service is followed.
-    async fn tell(&self, name: &str, answer: Result<Answer, String>) {
-        let deadline = tokio::time::Instant::now() + Duration::from_secs(8);
-        loop {
-            if let Some(record) = self.followed().iter().find(|it| it.key.name() == name) {
-                return record.tell(answer);
-            }
-            assert!(tokio::time::Instant::now() < deadline, "{name} is not followed");
-            tokio::task::yield_now().await;
-        }
     }
 }
 

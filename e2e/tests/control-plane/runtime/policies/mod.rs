@@ -79,18 +79,15 @@ impl Policy {
 async fn each_policy_fares_by_itself() -> Result<()> {
     let (plane, namespace) = &super::control_plane().await?;
     admission::our_crd_refuses_and_defaults(plane).await?;
-    let proxy = Proxy::start(plane)?;
-    let daemon = &Daemon::on(plane, namespace, "one").args(&LOOPBACK_FEEDS).through(&proxy).start().await?;
+    let daemon = &Daemon::on(plane, namespace, "one").args(&LOOPBACK_FEEDS).start().await?;
     let outcome = tokio::try_join!(
         a_broken_edit_is_named_and_clears(plane, daemon),
         expressions::case_7_bad_results_are_named_and_the_rest_applies(plane, daemon),
         expressions::a_feed_that_fails_or_is_too_large_keeps_its_list(plane, daemon),
         expressions::resources_are_read_with_the_daemons_rights_but_never_secrets(plane, daemon, namespace),
         expressions::a_runaway_is_cut_off(plane),
-        services::a_service_is_followed_as_it_comes_and_goes(plane, daemon, &proxy),
     );
-    daemon.explain(outcome)?;
-    daemon.explain(services::those_past_the_limit_of_watches_are_still_resolved(plane, daemon, &proxy).await)
+    daemon.explain(outcome.map(drop))
 }
 
 async fn a_broken_edit_is_named_and_clears(plane: &ControlPlane, daemon: &Daemon<'_>) -> Result<()> {

@@ -1,0 +1,277 @@
+//! From a policy's `network` values and the directory's contents to the addresses that they add.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::net::IpAddr;
+
+use common::Key;
+use enforcer::{Behavior, Ports, Service, Side, Value};
+use ipnet::IpNet;
+
+use super::addresses::{Addresses, Destination, with_ports};
+use super::expansion::{Expander, Expansion, Unresolved};
+use super::indirect::{self, Denied};
+use super::network_set::NetworkSet;
+use super::short_names::{self, Meaning, ShortName, is_one_slip_apart};
+use crate::policy::conditions::Named;
+use crate::policy::version::Version;
+use crate::services::{Change, Contents, MAX_SERVICE_ADDRESSES};
+
+/// A feed can name any number.
+const MAX_SERVICES: usize = 256;
+/// A feed can also name one Service any number of times, with other hosts or ports.
+const MAX_COST: usize = MAX_SERVICES * MAX_SERVICE_ADDRESSES;
+/// Each is compared with the name of every Service.
+const MAX_SPELL_CHECKED: usize = 64;
+
+/// The values of one policy that Services bear on.
+pub(super) struct NetworkValues<'a> {
+    /// The literal ones first.
+    names: Vec<ListedName>,
+    denied_networks: Vec<(IpNet, Ports)>,
+    known_namespaces: BTreeSet<&'a str>,
+    cluster_domain: &'a str,
+}
+
+struct ListedName {
+    service: Service,
+    ports: Ports,
+    side: Side,
+    /// Whether it was written without `.svc`, so that it may be an external host.
+    is_short: bool,
+    is_literal: bool,
+}
+
+impl ListedName {
+    fn text(&self) -> String {
+        with_ports(&self.service, self.ports)
+    }
+}
+
+#[derive(Default)]
+pub(super) struct Resolution {
+    pub(super) addresses: Addresses,
+    pub(super) unresolved: Named,
+    pub(super) dependencies: Dependencies,
+    /// Whether it needs a list that the directory does not have yet.
+    pub(super) is_waiting: bool,
+    /// Whether a listed Service has no known addresses meanwhile.
+    pub(super) lacks_addresses: bool,
+}
+
+/// What in the directory a resolution depends on.
+#[derive(Default)]
+pub(super) struct Dependencies {
+    services: BTreeSet<Key>,
+    /// The last labels of its short names.
+    namespaces: BTreeSet<String>,
+    spell_checked: Vec<Key>,
+    denied_networks: NetworkSet,
+    pub(super) has_node_ports: bool,
+}
+
+impl Dependencies {
+    pub(super) fn include(&self, change: Change<'_>, contents: &Contents) -> bool {
+        match change {
+            Change::Synced => true,
+            Change::NodeAddresses => self.has_node_ports,
+            Change::Namespace(name) => self.namespaces.contains(name),
+            Change::Service(key) => {
+                let is_denied = |address| self.denied_networks.ports_at(address).next().is_some();
+                let endpoints = || contents.index.slices_of(key).flat_map(|slice| &slice.endpoints);
+                self.services.contains(key)
+                    || self.spell_checked.iter().any(|listed| is_one_slip_apart(listed, key))
+                    || (!self.denied_networks.is_empty() && endpoints().any(|it| is_denied(it.address)))
+            }
+        }
+    }
+}
+
+impl<'a> NetworkValues<'a> {
+    pub(super) fn of(version: &'a Version, cluster_domain: &'a str) -> Self {
+        let (mut names, mut denied_networks) = (Vec::new(), Vec::new());
+        let literals = version.literals().map(|text| (text, true));
+        for ((behavior, side, text), is_literal) in literals.chain(version.results().map(|text| (text, false))) {
+            if behavior != Behavior::Network {
+                continue;
+            }
+            let listed = |service, ports, is_short| ListedName { service, ports, side, is_short, is_literal };
+            match Value::parse(behavior, text, cluster_domain) {
+                Ok(Value::Net(network, ports)) if side == Side::Deny => denied_networks.push((network, ports)),
+                Ok(Value::Service(service, ports)) => names.push(listed(service, ports, false)),
+                Ok(Value::Host(name, ports)) if !short_names::is_absolute(text) => {
+                    names.extend(short_names::as_service(&name).map(|service| listed(service, ports, true)));
+                }
+                _ => {}
+            }
+        }
+        let known_namespaces = short_names::known_namespaces(&version.plan.spec);
+        Self { names, denied_networks, known_namespaces, cluster_domain }
+    }
+
+    /// What cannot be known now stays as it is in `known`. That is reported only once it `is_overdue`.
+    pub(super) fn resolve(self, contents: &Contents, known: &Addresses, is_overdue: bool) -> Resolution {
+        match contents.sync_error() {
+            Some(why) => self.keep_known(known, why, is_overdue),
+            None => self.look_up(contents, known, is_overdue),
+        }
+    }
+
+    fn is_surely_a_service(&self, name: &ListedName) -> bool {
+        !name.is_short || self.known_namespaces.contains(name.service.namespace.as_str())
+    }
+
+    fn keep_known(&self, known: &Addresses, why: &str, is_overdue: bool) -> Resolution {
+        let mut resolution = Resolution { is_waiting: true, ..Resolution::default() };
+        let mut denies_addresses = !self.denied_networks.is_empty();
+        for name in &self.names {
+            let text = name.text();
+            match known.get(name.side, &text) {
+                Some(destinations) => {
+                    if is_overdue {
+                        resolution.unresolved.add(|| format!("{text}: its last known addresses apply, since {why}"));
+                    }
+                    denies_addresses |= name.side == Side::Deny;
+                    resolution.addresses.insert(name.side, text, destinations.clone());
+                }
+                None if self.is_surely_a_service(name) => {
+                    resolution.lacks_addresses = true;
+                    resolution.unresolved.add(|| format!("{text}: {why}"));
+                }
+                None => {}
+            }
+        }
+        if denies_addresses {
+            resolution.addresses.indirect.clone_from(&known.indirect);
+            if is_overdue {
+                resolution.unresolved.add(|| format!("those that lead to denied addresses: {why}"));
+            }
+        }
+        resolution
+    }
+
+    fn look_up(self, contents: &Contents, known: &Addresses, is_overdue: bool) -> Resolution {
+        let mut resolution = Resolution::default();
+        let (mut listed, mut seen, mut cost) = (BTreeSet::new(), BTreeSet::new(), 0);
+        let mut denied = DeniedEndpoints::default();
+        for name in &self.names {
+            let Some(follows_aliases) = self.classify(name, contents, &mut resolution) else { continue };
+            let (text, key) = (name.text(), Key::new(&name.service.namespace, &name.service.name));
+            let Resolution { addresses, unresolved, dependencies, .. } = &mut resolution;
+            if !seen.insert((name.side, &name.service, name.ports, follows_aliases)) {
+                continue;
+            }
+            if (listed.len() == MAX_SERVICES && !listed.contains(&key)) || cost > MAX_COST {
+                unresolved.add(|| format!("{text}: a policy can name at most {MAX_SERVICES} Services"));
+                continue;
+            }
+            listed.insert(key);
+            let expander = Expander { index: &contents.index, cluster_domain: self.cluster_domain, follows_aliases };
+            let mut expansion = expander.expand(&name.service, name.ports);
+            cost += expansion.cost.max(expansion.destinations.len());
+            match (&expansion.problem, known.get(name.side, &text)) {
+                (None, _) => {}
+                (Some(why @ Unresolved::TooLarge), Some(known)) => {
+                    unresolved.add(|| format!("{text}: its last known addresses apply, since {why}"));
+                    expansion.destinations.clone_from(known);
+                }
+                (Some(why), _) => unresolved.add(|| format!("{text}: {why}")),
+            }
+            dependencies.services.extend(expansion.consulted.drain(..));
+            if name.side == Side::Deny {
+                denied.add(&expansion, name.ports);
+            }
+            if !expansion.destinations.is_empty() {
+                addresses.insert(name.side, text, expansion.destinations);
+            }
+        }
+        let denied = denied.with_networks(self.denied_networks);
+        resolution.add_indirect_routes(denied, contents, known, is_overdue);
+        resolution
+    }
+
+    /// `None` for a host. For a Service, whether it stands for its external name too.
+    fn classify(&self, name: &ListedName, contents: &Contents, resolution: &mut Resolution) -> Option<bool> {
+        if !name.is_short {
+            return Some(true);
+        }
+        let (dependencies, namespace) = (&mut resolution.dependencies, &name.service.namespace);
+        let is_namespace_known = self.is_surely_a_service(name);
+        let is_spell_checked =
+            name.is_literal && !is_namespace_known && dependencies.spell_checked.len() < MAX_SPELL_CHECKED;
+        if !dependencies.namespaces.contains(namespace) {
+            dependencies.namespaces.insert(namespace.clone());
+        }
+        // Most of a feed's names end here.
+        if !is_namespace_known && !is_spell_checked && !contents.namespaces.contains(namespace) {
+            return None;
+        }
+        let key = Key::new(namespace, &name.service.name);
+        dependencies.spell_checked.extend(is_spell_checked.then(|| key.clone()));
+        dependencies.services.insert(key);
+        let short_name = ShortName { service: &name.service, side: name.side, is_namespace_known, is_spell_checked };
+        match short_name.meaning(contents) {
+            Meaning::Service => Some(true),
+            Meaning::ServiceWithoutAliases => Some(false),
+            Meaning::Host => None,
+            Meaning::DoubtfulHost(why) => {
+                resolution.unresolved.add(|| format!("{}: {why}", name.text()));
+                None
+            }
+        }
+    }
+}
+
+impl Resolution {
+    fn add_indirect_routes(&mut self, denied: Denied, contents: &Contents, known: &Addresses, is_overdue: bool) {
+        let mut routes = indirect::find(&denied, contents);
+        if routes.is_truncated {
+            let why = "they have more than 50,000 addresses and ports, or 20,000 on nodes, so some stay open";
+            self.unresolved.add(|| format!("those that lead to denied addresses: {why}"));
+        }
+        if routes.has_node_ports && contents.node_addresses.is_none() {
+            self.is_waiting = true;
+            routes.destinations.extend(known.indirect.iter().cloned());
+            if is_overdue {
+                let why = "the Nodes cannot be listed";
+                self.unresolved.add(|| format!("the node ports that lead to denied addresses: {why}"));
+            }
+        }
+        self.addresses.indirect = routes.destinations.into_iter().collect();
+        self.dependencies.services.extend(routes.services);
+        self.dependencies.has_node_ports = routes.has_node_ports;
+        self.dependencies.denied_networks = denied.networks;
+    }
+}
+
+/// Gathers what the denied Services stand for.
+#[derive(Default)]
+struct DeniedEndpoints {
+    addresses: Vec<(IpNet, Ports)>,
+    services: Vec<(Key, Ports)>,
+    terminating: BTreeMap<IpAddr, Key>,
+    /// The addresses that some value denies for another reason than a terminating pod.
+    lasting: BTreeSet<IpAddr>,
+}
+
+impl DeniedEndpoints {
+    fn add(&mut self, expansion: &Expansion, ports: Ports) {
+        self.services.extend(expansion.whole_service.clone().map(|service| (service, ports)));
+        self.terminating.extend(expansion.terminating.iter().map(|(address, pod)| (*address, pod.clone())));
+        for destination in &expansion.destinations {
+            if let Destination::Address(address, ports) = destination {
+                self.addresses.push(((*address).into(), *ports));
+                self.lasting.extend(Some(*address).filter(|address| !expansion.terminating.contains_key(address)));
+            }
+        }
+    }
+
+    fn with_networks(mut self, mut networks: Vec<(IpNet, Ports)>) -> Denied {
+        if !self.terminating.is_empty() {
+            let listed = NetworkSet::new(networks.clone());
+            self.terminating
+                .retain(|address, _| !self.lasting.contains(address) && listed.ports_at(*address).next().is_none());
+        }
+        networks.append(&mut self.addresses);
+        Denied { networks: NetworkSet::new(networks), services: self.services, terminating: self.terminating }
+    }
+}
