@@ -1,5 +1,4 @@
-# Checkout may reach three places, by TLS and DNS only. The kubelet's probes still work, but replies to other
-# callers count as traffic, so list those callers too.
+# Checkout may reach three places, by TLS and DNS only. Its replies to callers and to the kubelet's probes still pass.
 apiVersion: runtime.nirmata.io/v1alpha1
 kind: RuntimePolicy
 metadata:
@@ -15,10 +14,10 @@ spec:
         deny: {values: ["*"]}
         allow:
           values:
-            - kube-dns.kube-system.svc.cluster.local
+            - kube-dns.kube-system.svc.cluster.local:53
             - ledger.shop.svc.cluster.local
             # Whatever addresses DNS gives the pod for this name.
-            - payments.example.com
+            - payments.example.com:443
     - protocol:
         deny: {values: ["*"]}
         allow: {values: [tls, dns]}

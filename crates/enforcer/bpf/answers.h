@@ -152,7 +152,8 @@ __noinline int grant_host(const struct grant *grant)
 	void *table = bpf_map_lookup_elem(&answers, &pod);
 	if (!table)
 		return 0;
-	if (bpf_map_update_elem(table, &address, &no_answer, BPF_NOEXIST) == -E2BIG) {
+	// Before Linux 6.4 only the lower half of the result is set.
+	if ((int)bpf_map_update_elem(table, &address, &no_answer, BPF_NOEXIST) == -E2BIG) {
 		make_room(pod);
 		bpf_map_update_elem(table, &address, &no_answer, BPF_NOEXIST);
 	}

@@ -5,7 +5,7 @@
 
 #include "flow.h"
 
-// An outgoing packet, or a connect call, as far as it has been judged.
+// An outgoing packet, a connect call, or the reply to a SYN, as far as it has been judged.
 struct outgoing {
 	struct place place;
 	struct packet packet;
@@ -59,14 +59,13 @@ static __always_inline __u32 for_direction(__u32 flags, const struct outgoing *o
 	return out->is_reply ? flags & ~(DEFAULT_DENY | DEFAULT_WATCH) : flags;
 }
 
-// Adds the hosts that the pod was given the peer's address for, and notes them in `key` and `out`.
+// Adds the hosts that the pod was given the peer's address for, and notes them in `key`.
 static __always_inline void add_hosts(struct sum *sum, void *rules, struct key *key, __u32 port_class,
-				      struct outgoing *out, const struct flow *flow)
+				      const struct outgoing *out)
 {
 	struct answer *answer = answer_for(out->place.pod, &out->packet.peer.address);
 	if (!answer)
 		return;
-	out->hosts = current_hosts(answer, flow ? flow->opened : -1);
 	struct network_key *wanted = (void *)key->data;
 	wanted->tag = NAME;
 	// Linux 6.1 refuses the loop that the compiler makes of this.
@@ -86,7 +85,7 @@ static __always_inline void add_hosts(struct sum *sum, void *rules, struct key *
 }
 
 // Fills the key of `hit`, and gives the flags for the peer's address, port and hosts together.
-static __always_inline __u32 judge_peer(void *rules, struct hit *hit, struct outgoing *out, const struct flow *flow)
+static __always_inline __u32 judge_peer(void *rules, struct hit *hit, struct outgoing *out)
 {
 	struct key *key = &hit->key;
 	const struct peer *peer = &out->packet.peer;
@@ -112,8 +111,8 @@ static __always_inline __u32 judge_peer(void *rules, struct hit *hit, struct out
 			add_entry(&sum, rules, key, sizeof(*wanted), port_class);
 		}
 	}
-	if (sum.flags & HAS_HOSTS)
-		add_hosts(&sum, rules, key, port_class, out, flow);
+	if (sum.flags & HAS_HOSTS && out->hosts)
+		add_hosts(&sum, rules, key, port_class, out);
 
 	struct network_hit *seen = (void *)key->data;
 	key->bits = 0;
@@ -150,7 +149,7 @@ static __always_inline void report_flow(struct hit *hit, __u32 flags, const stru
 static __noinline bool blocks_peer(void *rules, struct outgoing *out, struct flow *flow)
 {
 	struct hit hit = { out->place.pod, out->place.container };
-	__u32 flags = judge_peer(rules, &hit, out, flow);
+	__u32 flags = judge_peer(rules, &hit, out);
 	report_flow(&hit, flags, out, flow, 0);
 	return blocks(flags);
 }
@@ -159,6 +158,7 @@ static __always_inline bool admits_peer(void *rules, struct outgoing *out, struc
 {
 	if (flow && flow->address_passed == out->generation)
 		return true;
+	out->hosts = current_hosts(answer_for(out->place.pod, &out->packet.peer.address), flow ? flow->opened : -1);
 	if (blocks_peer(rules, out, flow))
 		return false;
 	if (flow) {

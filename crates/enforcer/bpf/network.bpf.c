@@ -80,15 +80,9 @@ int egress(struct __sk_buff *skb)
 		return DROP;
 	read_packet(skb, false, &out.packet);
 
-	// The socket of a SYN-ACK is the listener, which has no flow.
-	if (is_tcp(socket) && socket->state == BPF_TCP_LISTEN) {
-		mark_listener(socket);
-		out.is_reply = !out.packet.is_source_routed;
-		void *rules = locate(skb, true, &out.place);
-		return !rules || answers_node(&out) || admits_peer(rules, &out, NULL);
-	}
-	// The peer of a blocked connection must learn that it has ended.
-	if (out.packet.tcp_flags & RST && is_tcp(socket) && out.packet.payload >= skb->len && !out.packet.is_source_routed)
+	// A listener answers only what `ingress` has admitted, and the peer of a blocked connection must learn that it has ended.
+	bool is_reset = out.packet.tcp_flags & RST && out.packet.payload >= skb->len;
+	if (is_tcp(socket) && (socket->state == BPF_TCP_LISTEN || is_reset) && !out.packet.is_source_routed)
 		return PASS;
 
 	struct flow *flow = flow_of(skb, socket, &out.packet);
@@ -118,34 +112,50 @@ static __noinline __u64 learning_pod(struct __sk_buff *skb)
 	return rules && flags_for(rules, &key, 1) & LEARNS ? place.pod : 0;
 }
 
+// Refuses a caller that the pod may not reply to. Its SYN is judged, since Linux before 6.6 hides an IPv6 SYN-ACK from `egress`.
+static __always_inline bool admits_caller(struct __sk_buff *skb, struct bpf_sock *listener, struct outgoing *reply)
+{
+	if (!(reply->packet.tcp_flags & SYN))
+		return true;
+	mark_listener(listener);
+	void *rules = locate(skb, true, &reply->place);
+	return !rules || answers_node(reply) || admits_peer(rules, reply, NULL);
+}
+
 // Runs before the pod can read a response, so an address is known by the time that it is dialled.
 SEC("cgroup_skb/ingress")
 int ingress(struct __sk_buff *skb)
 {
 	struct bpf_sock *socket = socket_of(skb);
-	if (!socket || !(is_tcp(socket) ? socket->dst_port == bpf_htons(DNS_PORT) : socket->type == DATAGRAM))
+	if (!socket)
 		return PASS;
-	struct packet packet = {};
-	read_packet(skb, true, &packet);
-	if (packet.peer.transport == UDP) {
-		note_caller(skb, socket, &packet);
-		if (packet.peer.port != DNS_PORT || !is_awaited(socket, question_hash(skb, packet.payload)))
+	bool is_listener = is_tcp(socket) && socket->state == BPF_TCP_LISTEN;
+	if (!is_listener && (is_tcp(socket) ? socket->dst_port != bpf_htons(DNS_PORT) : socket->type != DATAGRAM))
+		return PASS;
+	struct outgoing reply = { .is_reply = true };
+	const struct packet *packet = &reply.packet;
+	read_packet(skb, true, &reply.packet);
+	if (is_listener)
+		return admits_caller(skb, socket, &reply);
+	if (packet->peer.transport == UDP) {
+		note_caller(skb, socket, packet);
+		if (packet->peer.port != DNS_PORT || !is_awaited(socket, question_hash(skb, packet->payload)))
 			return PASS;
 		__u64 pod = learning_pod(skb);
 		if (pod)
-			learn_from_datagram(skb, &packet, pod);
+			learn_from_datagram(skb, packet, pod);
 		return PASS;
 	}
 	struct flow *flow = bpf_sk_storage_get(&sockets, socket, NULL, 0);
-	if (packet.peer.transport != TCP || !flow || flow->opener != POD)
+	if (packet->peer.transport != TCP || !flow || flow->opener != POD)
 		return PASS;
 	// What the socket received on an earlier connection has other sequence numbers.
-	if (packet.tcp_flags & SYN && socket->state == BPF_TCP_SYN_SENT)
+	if (packet->tcp_flags & SYN && socket->state == BPF_TCP_SYN_SENT)
 		bpf_sk_storage_delete(&streams, socket);
-	if (packet.tcp_flags & (SYN | RST) || packet.payload >= skb->len)
+	if (packet->tcp_flags & (SYN | RST) || packet->payload >= skb->len)
 		return PASS;
 	__u64 pod = learning_pod(skb);
-	return !pod || learn_from_segment(skb, socket, &packet, pod);
+	return !pod || learn_from_segment(skb, socket, packet, pod);
 }
 
 // Notes who dials, which a packet does not tell, and refuses a TCP connection with EPERM.

@@ -24,6 +24,7 @@ mod pods;
 mod policy;
 mod program;
 mod rights;
+#[allow(dead_code, unused_imports, reason = "the findings are about to use the rest")]
 mod services;
 mod status;
 mod uninstall;

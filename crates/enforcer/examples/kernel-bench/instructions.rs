@@ -89,9 +89,14 @@ fn packets() {
         |number| Ipv4Addr::from_bits(Ipv4Addr::LOCALHOST.to_bits() - 1 + 2 * number as u32).to_string();
     let networks = |count, policies| spread("network", count, policies, address);
     let small = rules(true, &["network deny 10.0.0.0/8 172.16.0.0/12 192.168.0.0/16", "protocol deny ssh"]);
+    let with_ports =
+        ["network deny * 10.0.0.0/8:22 172.16.0.0/12:1-1023", "network allow 127.0.0.1:1024-65535"];
+    let with_ports = rules(true, &with_ports);
     let cases = [
         ("1 policy of 4 denies", vec![small.clone()]),
         ("200 such policies", vec![small; 200]),
+        ("a default deny, with ports", vec![with_ports.clone()]),
+        ("200 such policies", vec![with_ports; 200]),
         ("200 denies in 1 policy", networks(200, 1)),
         ("200 denies in 200 policies", networks(200, 200)),
         ("10,000 denies", networks(10_000, 1)),
@@ -99,28 +104,28 @@ fn packets() {
     let mut node = Node::new();
     let (server, listener) =
         (UdpSocket::bind("127.0.0.1:0").unwrap(), TcpListener::bind("127.0.0.1:0").unwrap());
-    // Only the client is in the pod. It sends a datagram, or sends a segment and receives one.
+    // The pod sends a datagram; sends a segment and receives one; or opens a connection, uses it once and closes it.
     let once = |node: &Node, pod: &str| {
-        let (udp, mut tcp) = node.inside(pod, || {
-            (
-                UdpSocket::bind("127.0.0.1:0").unwrap(),
-                TcpStream::connect(listener.local_addr().unwrap()).unwrap(),
-            )
-        });
+        let _inside = node.enter(&node.cgroup(pod, "main"));
+        let connect =
+            || (TcpStream::connect(listener.local_addr().unwrap()).unwrap(), listener.accept().unwrap().0);
+        let (udp, mut open) = (UdpSocket::bind("127.0.0.1:0").unwrap(), connect());
         udp.connect(server.local_addr().unwrap()).unwrap();
-        tcp.set_nodelay(true).unwrap();
-        let (mut accepted, mut bytes) = (listener.accept().unwrap().0, [0; 100]);
+        open.0.set_nodelay(true).unwrap();
+        let mut bytes = [0; 100];
         let datagram = cost(|| _ = (udp.send(&bytes).unwrap(), server.recv(&mut bytes).unwrap()));
-        // With a reply, so that no segment is a bare acknowledgement.
-        let exchange = cost(|| {
-            tcp.write_all(&bytes).and_then(|()| accepted.read_exact(&mut bytes)).unwrap();
-            accepted.write_all(&bytes).and_then(|()| tcp.read_exact(&mut bytes)).unwrap();
+        let connection = cost(|| {
+            let mut ends = connect();
+            exchange(&mut ends);
+            // The server closes first, so the client's port is free again at once.
+            drop(ends.1);
         });
-        [datagram, exchange]
+        [datagram, cost(|| exchange(&mut open)), connection]
     };
     // What TCP itself costs differs a little between connections.
     let measure = |node: &Node, pod: &str| {
-        (0..9).map(|_| once(node, pod)).reduce(|a, b| [a[0].min(b[0]), a[1].min(b[1])]).unwrap()
+        let cheaper = |a: [i64; 3], b: [i64; 3]| [0, 1, 2].map(|at| a[at].min(b[at]));
+        (0..5).map(|_| once(node, pod)).reduce(cheaper).unwrap()
     };
     let (bare, mut rows) = (measure(&node, "other"), Vec::new());
     for (_, policies) in &cases {
@@ -128,19 +133,26 @@ fn packets() {
         rows.push(measure(&node, "selected"));
     }
     rows.push(measure(&node, "other"));
-    let columns = [0, 1].map(|at| rows.iter().map(|row| row[at] - bare[at]).collect());
+    let columns = [0, 1, 2].map(|at| rows.iter().map(|row| row[at] - bare[at]).collect());
     let names = cases.iter().map(|(name, _)| *name).chain(["a pod that is not selected"]);
-    table(
-        &format!("Instructions added to a packet ({}, {})", bare[0], bare[1]),
-        ["UDP", "TCP"],
-        names,
-        &columns,
-    );
+    table(&format!("Instructions added to {bare:?}"), ["UDP", "TCP", "new TCP"], names, &columns);
 }
 
-fn table<'a>(title: &str, heads: [&str; 2], names: impl Iterator<Item = &'a str>, columns: &[Vec<i64>; 2]) {
-    println!("\n{title:<50}{:>9}{:>9}", heads[0], heads[1]);
+/// With a reply, so that no segment is a bare acknowledgement.
+fn exchange((client, accepted): &mut (TcpStream, TcpStream)) {
+    let mut bytes = [0; 100];
+    client.write_all(&bytes).and_then(|()| accepted.read_exact(&mut bytes)).unwrap();
+    accepted.write_all(&bytes).and_then(|()| client.read_exact(&mut bytes)).unwrap();
+}
+
+fn table<'a, const COLUMNS: usize>(
+    title: &str,
+    heads: [&str; COLUMNS],
+    names: impl Iterator<Item = &'a str>,
+    columns: &[Vec<i64>; COLUMNS],
+) {
+    println!("\n{title:<50}{}", heads.map(|head| format!("{head:>9}")).concat());
     for (at, name) in names.enumerate() {
-        println!("  {name:<48}{:>9}{:>9}", columns[0][at], columns[1][at]);
+        println!("  {name:<48}{}", columns.each_ref().map(|column| format!("{:>9}", column[at])).concat());
     }
 }

@@ -14,18 +14,21 @@ use crate::node::{Node, pod, rules};
 const PAIRS: usize = 201;
 const ROUND: Duration = Duration::from_millis(100);
 const WRITE_BYTES: usize = 128 << 10;
+const REQUEST: &[u8] = b"GET / HTTP/1.1\r\nHost: example.com\r\n\r\n";
 
 pub(crate) fn run() {
     let mut node = Node::new();
     let listener = far_listener();
-    let lines = ["network deny *", "network allow 192.0.2.2", "protocol deny ssh tls/h2"];
+    let lines = ["network deny *", "network allow 192.0.2.2:1024-65535", "protocol deny ssh tls/h2"];
     node.apply(&[pod("selected", &[rules(true, &lines)])]);
     let refusal = node.inside("selected", || TcpStream::connect("127.0.0.1:9")).unwrap_err();
     assert_eq!(refusal.kind(), ErrorKind::PermissionDenied, "the policy is not in force");
 
-    let speed = |pod| {
-        gigabits(node.inside(pod, || TcpStream::connect(listener.local_addr().unwrap()).unwrap()), &listener)
-    };
+    compare("TCP throughput", "Gbit/s", 0.95, |pod| node.inside(pod, || gigabits(&listener)));
+    compare("New TCP connections", "a second", 0.9, |pod| node.inside(pod, || connections(&listener)));
+}
+
+fn compare(title: &str, unit: &str, target: f64, speed: impl Fn(&str) -> f64) {
     // Each goes first in every other pair.
     let pair = |number: usize| match number % 2 {
         0 => (speed("selected"), speed("other")),
@@ -41,10 +44,10 @@ pub(crate) fn run() {
         [1, 2, 3].map(|quarter| values[quarter * PAIRS / 4])
     };
     let [low, ratio, high] = quartiles(|(selected, other)| selected / other);
-    println!("\nTCP over a veth pair, medians of {PAIRS} pairs of {ROUND:?}");
-    println!("  selected pod       {:.2} Gbit/s", quartiles(|pair| pair.0)[1]);
-    println!("  not selected       {:.2} Gbit/s", quartiles(|pair| pair.1)[1]);
-    println!("  ratio              {ratio:.3} (quartiles {low:.3} and {high:.3}; target: at least 0.95)");
+    println!("\n{title} over a veth pair, medians of {PAIRS} pairs of {ROUND:?}");
+    println!("  selected pod       {:.2} {unit}", quartiles(|pair| pair.0)[1]);
+    println!("  not selected       {:.2} {unit}", quartiles(|pair| pair.1)[1]);
+    println!("  ratio              {ratio:.3} (quartiles {low:.3} and {high:.3}; target: at least {target})");
 }
 
 /// In a network of its own, which lasts as long as it does.
@@ -65,7 +68,22 @@ fn far_listener() -> TcpListener {
     listener
 }
 
-fn gigabits(mut sender: TcpStream, listener: &TcpListener) -> f64 {
+/// Each carries one request and its response. The server closes first, so the client's ports are free again at once.
+fn connections(listener: &TcpListener) -> f64 {
+    let (address, start, mut count) = (listener.local_addr().unwrap(), Instant::now(), 0);
+    while start.elapsed() < ROUND {
+        let (mut client, mut accepted) = (TcpStream::connect(address).unwrap(), listener.accept().unwrap().0);
+        client.write_all(REQUEST).and_then(|()| accepted.read_exact(&mut [0; REQUEST.len()])).unwrap();
+        accepted.write_all(b"HTTP/1.1 204 No Content\r\n\r\n").unwrap();
+        drop(accepted);
+        client.read_to_end(&mut Vec::new()).unwrap();
+        count += 1;
+    }
+    f64::from(count) / start.elapsed().as_secs_f64()
+}
+
+fn gigabits(listener: &TcpListener) -> f64 {
+    let mut sender = TcpStream::connect(listener.local_addr().unwrap()).unwrap();
     let (mut receiver, start) = (listener.accept().unwrap().0, Instant::now());
     let receiving = thread::spawn(move || {
         let mut bytes = vec![0; WRITE_BYTES];

@@ -117,8 +117,7 @@ fn the_kernel_blocks_and_reports_what_the_rules_say() {
         let selected: Pod =
             pod(&id, &[&compiled[..], &[rules(true, &["network allow 127.0.0.1:53"])]].concat());
         node.apply(&[selected]);
-        // A request that an earlier seed's listener left half open would be answered again, as that pod's.
-        let own_server = node.inside(&id, || Server::on(OWN_PORT + seed as u16));
+        let own_server = node.inside(&id, || Server::on(OWN_PORT));
         for (address, names) in PEERS.into_iter().filter(|(_, names)| !names.is_empty()) {
             let asked = query(1, names[0]);
             let records: Vec<_> = names[1..].iter().chain([&address]).map(|value| ("", *value)).collect();

@@ -84,7 +84,12 @@ pub(crate) struct RuntimePolicyMgr {
 }
 
 impl RuntimePolicyMgr {
-    pub(crate) fn new(flags: &Flags, process: &Process, status: Arc<StatusWriter>, services: Arc<ServiceDirectory>) -> Arc<Self> {
+    pub(crate) fn new(
+        flags: &Flags,
+        process: &Process,
+        status: Arc<StatusWriter>,
+        services: Arc<ServiceDirectory>,
+    ) -> Arc<Self> {
         let client = process.client.clone();
         let context = Arc::new(Context {
             engine: Engine::new(Arc::new(client.clone()), flags.cel_http_allow.clone()),

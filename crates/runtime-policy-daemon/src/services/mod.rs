@@ -16,9 +16,7 @@ use std::sync::{Arc, Mutex, Weak};
 use common::{Cache, Key, lock};
 use tokio::sync::Notify;
 
-pub(crate) use self::index::{
-    AddressRole, MAX_SERVICE_ADDRESSES, ServiceIndex, ServiceMatch,
-};
+pub(crate) use self::index::{AddressRole, MAX_SERVICE_ADDRESSES, ServiceIndex, ServiceMatch};
 pub(crate) use self::summary::{Endpoint, ServicePort, ServiceSummary, SliceSummary};
 use self::watches::ListState;
 

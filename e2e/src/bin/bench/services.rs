@@ -50,7 +50,8 @@ pub(crate) async fn measure(count: usize) -> Result<Rows> {
     let without = resident_kib(daemon.pid())?;
     daemon.terminate().await?;
 
-    step(&format!("Creating {count} Services of {ENDPOINTS} endpoints"), create_services(client, count)).await?;
+    step(&format!("Creating {count} Services of {ENDPOINTS} endpoints"), create_services(client, count))
+        .await?;
     let daemon = &launch.start().await?;
     for (number, uid) in uids.iter().enumerate() {
         await_saved(daemon, uid, &address(first_listed_by(number), 0)).await?;
@@ -75,8 +76,10 @@ pub(crate) async fn measure(count: usize) -> Result<Rows> {
     }
 
     let behaviors = json!([{ "network": { "deny": { "values": ["10.128.0.0/9"] } } }]);
-    let wide = runtime::policy("wide", json!({ "mode": "enforce", "podSelector": {}, "behaviors": behaviors }));
-    await_saved(daemon, &manifests::apply_object(client, &wide).await?.uid().unwrap_or_default(), "indirect").await?;
+    let wide =
+        runtime::policy("wide", json!({ "mode": "enforce", "podSelector": {}, "behaviors": behaviors }));
+    await_saved(daemon, &manifests::apply_object(client, &wide).await?.uid().unwrap_or_default(), "indirect")
+        .await?;
     let rows = [
         ("resident before there are any", mib(without)),
         ("from its start until every policy has its addresses", format!("{:.1} s", synced.as_secs_f64())),
@@ -100,8 +103,11 @@ async fn await_saved(daemon: &Daemon<'_>, uid: &str, part: &str) -> Result<()> {
 async fn create_services(client: &Client, count: usize) -> Result<()> {
     for number in 0..NAMESPACES {
         let metadata = json!({ "name": namespace(number) });
-        manifests::apply_object(client, &json!({ "apiVersion": "v1", "kind": "Namespace", "metadata": metadata }))
-            .await?;
+        manifests::apply_object(
+            client,
+            &json!({ "apiVersion": "v1", "kind": "Namespace", "metadata": metadata }),
+        )
+        .await?;
     }
     let create = async |number| {
         let metadata = json!({ "name": name(number), "namespace": namespace(number) });
@@ -161,8 +167,13 @@ fn slice(service: usize, added: Option<&str>) -> Value {
 fn policy(number: usize) -> Value {
     let (first, app) = (first_listed_by(number), format!("app-{number}"));
     let full_name = |service| format!("{}.{}.svc.cluster.local", name(service), namespace(service));
-    let allowed: Vec<_> = (first..first + LISTED).map(|service| format!("{}:80", full_name(service))).collect();
-    let network = json!({ "allow": { "values": allowed }, "deny": { "values": ["*", full_name(first + LISTED)] } });
+    let allowed: Vec<_> =
+        (first..first + LISTED).map(|service| format!("{}:80", full_name(service))).collect();
+    let network =
+        json!({ "allow": { "values": allowed }, "deny": { "values": ["*", full_name(first + LISTED)] } });
     let selector = json!({ "matchLabels": { "app": app } });
-    runtime::policy(&app, json!({ "mode": "enforce", "podSelector": selector, "behaviors": [{ "network": network }] }))
+    runtime::policy(
+        &app,
+        json!({ "mode": "enforce", "podSelector": selector, "behaviors": [{ "network": network }] }),
+    )
 }

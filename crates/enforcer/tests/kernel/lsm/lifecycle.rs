@@ -15,6 +15,11 @@ use libbpf_rs::query::{LinkInfoIter, ProgInfoIter};
 use super::{NONE, each_way, opens, runs};
 use crate::node::{pod, rules};
 
+/// Those of one pod: five for traffic, and two for files.
+const LINKS: usize = 7;
+/// One more restores addresses, and is attached nowhere.
+const PROGRAMS: usize = LINKS + 1;
+
 #[test]
 fn only_the_current_list_blocks_and_nothing_once_the_policy_is_gone() {
     let files = ["/a", "/b", "/c"];
@@ -62,14 +67,14 @@ fn two_hundred_policies_take_no_more_programs_than_one() {
         names.iter().for_each(|name| fs::hard_link(machine.path("/tool"), machine.path(name)).unwrap());
         machine.node.apply(&[pod("web", &policies[..1])]);
         let (programs, links) = loaded();
-        assert!(programs.len() >= 6 && links.len() >= 6, "{programs:?} {links:?}");
+        assert!(programs.len() >= PROGRAMS && links.len() >= LINKS, "{programs:?} {links:?}");
         machine.node.apply(&[pod("web", &policies)]);
         // Those of an earlier test can still be on their way out.
         let now = loaded();
         assert!(now.0.is_subset(&programs) && now.1.is_subset(&links), "{now:?}");
         wait_until(
-            "six programs and six links are left",
-            || matches!(loaded(), (a, b) if (a.len(), b.len()) == (6, 6)),
+            "only this daemon's programs and links are left",
+            || matches!(loaded(), (a, b) if (a.len(), b.len()) == (PROGRAMS, LINKS)),
         );
         assert_eq!(machine.refused("web/main", runs, &names), names[..200]);
     }
@@ -151,7 +156,7 @@ fn rules_outlast_a_killed_daemon_and_its_successor_lifts_what_was_deleted() {
         });
         drop(inside);
         assert!(node.inside_cgroup(&other, opens_deleted));
-        wait_until("the dead daemon's programs are gone", || loaded().0.len() == 6);
+        wait_until("the dead daemon's programs are gone", || loaded().0.len() == PROGRAMS);
     }
 }
 

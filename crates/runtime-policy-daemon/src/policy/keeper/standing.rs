@@ -167,7 +167,9 @@ impl Standing {
             conditions::note_unsaved(&mut applied, why);
         }
         let mut all = vec![applied];
-        all.extend(self.version().into_iter().flat_map(|it| conditions::validity(it, &self.services.unresolved)));
+        all.extend(
+            self.version().into_iter().flat_map(|it| conditions::validity(it, &self.services.unresolved)),
+        );
         for fault in all.iter().filter(|it| !it.holds && !self.logged.contains(it)) {
             warn!(policy = name, reason = fault.reason, "{}", fault.message);
         }

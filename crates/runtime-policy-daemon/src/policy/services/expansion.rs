@@ -117,7 +117,8 @@ impl Expander<'_> {
         let is_meant = |endpoint: &&Endpoint| host.is_none() || endpoint.hostname.as_deref() == host;
         let (mut has_host, mut running) = (false, Vec::new());
         for slice in self.index.slices_of(key) {
-            let mut targets = BTreeSet::from_iter((is_dialled_directly || ports == Ports::ALL).then_some(ports));
+            let mut targets =
+                BTreeSet::from_iter((is_dialled_directly || ports == Ports::ALL).then_some(ports));
             if ports != Ports::ALL {
                 targets.extend(listed_ports.iter().filter_map(|own| slice.target_port(own)).map(Ports::one));
             }
@@ -127,9 +128,12 @@ impl Expander<'_> {
                     return Err(Unresolved::TooLarge);
                 }
                 has_host = true;
-                into.destinations.extend(targets.iter().map(|ports| Destination::Address(endpoint.address, *ports)));
+                into.destinations
+                    .extend(targets.iter().map(|ports| Destination::Address(endpoint.address, *ports)));
                 match endpoint.pod.as_deref().filter(|_| endpoint.is_terminating) {
-                    Some(pod) => _ = into.terminating.insert(endpoint.address, Key::new(key.namespace(), pod)),
+                    Some(pod) => {
+                        _ = into.terminating.insert(endpoint.address, Key::new(key.namespace(), pod))
+                    }
                     None => running.push(endpoint.address),
                 }
             }

@@ -118,8 +118,14 @@ impl ServiceResolver {
     }
 
     /// Brings `addresses` and `unresolved` up to date. `is_edited` says that the version's values may have changed.
-    pub(super) fn update(&mut self, version: Option<&Version>, is_edited: bool, cluster_domain: &str) -> Update {
-        let Some(version) = version.filter(|version| version.plan.declared().contains(&Behavior::Network)) else {
+    pub(super) fn update(
+        &mut self,
+        version: Option<&Version>,
+        is_edited: bool,
+        cluster_domain: &str,
+    ) -> Update {
+        let Some(version) = version.filter(|version| version.plan.declared().contains(&Behavior::Network))
+        else {
             *self = Self::new(self.directory.clone());
             return Update::Unchanged;
         };

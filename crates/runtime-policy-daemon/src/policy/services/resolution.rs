@@ -90,13 +90,17 @@ impl<'a> NetworkValues<'a> {
     pub(super) fn of(version: &'a Version, cluster_domain: &'a str) -> Self {
         let (mut names, mut denied_networks) = (Vec::new(), Vec::new());
         let literals = version.literals().map(|text| (text, true));
-        for ((behavior, side, text), is_literal) in literals.chain(version.results().map(|text| (text, false))) {
+        for ((behavior, side, text), is_literal) in
+            literals.chain(version.results().map(|text| (text, false)))
+        {
             if behavior != Behavior::Network {
                 continue;
             }
             let listed = |service, ports, is_short| ListedName { service, ports, side, is_short, is_literal };
             match Value::parse(behavior, text, cluster_domain) {
-                Ok(Value::Net(network, ports)) if side == Side::Deny => denied_networks.push((network, ports)),
+                Ok(Value::Net(network, ports)) if side == Side::Deny => {
+                    denied_networks.push((network, ports))
+                }
                 Ok(Value::Service(service, ports)) => names.push(listed(service, ports, false)),
                 Ok(Value::Host(name, ports)) if !short_names::is_absolute(text) => {
                     names.extend(short_names::as_service(&name).map(|service| listed(service, ports, true)));
@@ -128,7 +132,9 @@ impl<'a> NetworkValues<'a> {
             match known.get(name.side, &text) {
                 Some(destinations) => {
                     if is_overdue {
-                        resolution.unresolved.add(|| format!("{text}: its last known addresses apply, since {why}"));
+                        resolution
+                            .unresolved
+                            .add(|| format!("{text}: its last known addresses apply, since {why}"));
                     }
                     denies_addresses |= name.side == Side::Deny;
                     resolution.addresses.insert(name.side, text, destinations.clone());
@@ -165,7 +171,8 @@ impl<'a> NetworkValues<'a> {
                 continue;
             }
             listed.insert(key);
-            let expander = Expander { index: &contents.index, cluster_domain: self.cluster_domain, follows_aliases };
+            let expander =
+                Expander { index: &contents.index, cluster_domain: self.cluster_domain, follows_aliases };
             let mut expansion = expander.expand(&name.service, name.ports);
             cost += expansion.cost.max(expansion.destinations.len());
             match (&expansion.problem, known.get(name.side, &text)) {
@@ -208,7 +215,8 @@ impl<'a> NetworkValues<'a> {
         let key = Key::new(namespace, &name.service.name);
         dependencies.spell_checked.extend(is_spell_checked.then(|| key.clone()));
         dependencies.services.insert(key);
-        let short_name = ShortName { service: &name.service, side: name.side, is_namespace_known, is_spell_checked };
+        let short_name =
+            ShortName { service: &name.service, side: name.side, is_namespace_known, is_spell_checked };
         match short_name.meaning(contents) {
             Meaning::Service => Some(true),
             Meaning::ServiceWithoutAliases => Some(false),
@@ -222,7 +230,13 @@ impl<'a> NetworkValues<'a> {
 }
 
 impl Resolution {
-    fn add_indirect_routes(&mut self, denied: Denied, contents: &Contents, known: &Addresses, is_overdue: bool) {
+    fn add_indirect_routes(
+        &mut self,
+        denied: Denied,
+        contents: &Contents,
+        known: &Addresses,
+        is_overdue: bool,
+    ) {
         let mut routes = indirect::find(&denied, contents);
         if routes.is_truncated {
             let why = "they have more than 50,000 addresses and ports, or 20,000 on nodes, so some stay open";
@@ -260,7 +274,8 @@ impl DeniedEndpoints {
         for destination in &expansion.destinations {
             if let Destination::Address(address, ports) = destination {
                 self.addresses.push(((*address).into(), *ports));
-                self.lasting.extend(Some(*address).filter(|address| !expansion.terminating.contains_key(address)));
+                self.lasting
+                    .extend(Some(*address).filter(|address| !expansion.terminating.contains_key(address)));
             }
         }
     }
@@ -268,8 +283,9 @@ impl DeniedEndpoints {
     fn with_networks(mut self, mut networks: Vec<(IpNet, Ports)>) -> Denied {
         if !self.terminating.is_empty() {
             let listed = NetworkSet::new(networks.clone());
-            self.terminating
-                .retain(|address, _| !self.lasting.contains(address) && listed.ports_at(*address).next().is_none());
+            self.terminating.retain(|address, _| {
+                !self.lasting.contains(address) && listed.ports_at(*address).next().is_none()
+            });
         }
         networks.append(&mut self.addresses);
         Denied { networks: NetworkSet::new(networks), services: self.services, terminating: self.terminating }

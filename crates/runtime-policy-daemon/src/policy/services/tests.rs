@@ -39,7 +39,11 @@ fn cluster() -> Arc<ServiceDirectory> {
     let port = |name: &str, port: u16| json!({ "name": name, "port": port });
     let sql = json!({ "name": "sql", "port": 5432, "targetPort": "postgres" });
     directory.put_service("shop/db", at("10.0.0.1", json!([sql, port("metrics", 9187)])));
-    directory.put_slice("shop/db-a", json!([port("sql", 6432), port("metrics", 9187)]), json!([ready, starting]));
+    directory.put_slice(
+        "shop/db-a",
+        json!([port("sql", 6432), port("metrics", 9187)]),
+        json!([ready, starting]),
+    );
     directory.put_slice("shop/db-b", json!([port("sql", 7432)]), json!([terminating]));
     // This one also leads to a pod that is not of `db`.
     directory.put_service("shop/db-ro", at("10.0.0.2", json!([port("sql", 5433), port("admin", 8008)])));
@@ -47,7 +51,11 @@ fn cluster() -> Arc<ServiceDirectory> {
     directory.put_slice("shop/db-ro-a", json!([port("sql", 6432), port("admin", 8008)]), replicas);
 
     directory.put_service("shop/queue", at("None", json!([{ "port": 5672, "targetPort": 15672 }])));
-    directory.put_slice("shop/queue-a", json!([{ "port": 15672 }]), json!([pod("10.1.1.1", "queue-0", json!({}))]));
+    directory.put_slice(
+        "shop/queue-a",
+        json!([{ "port": 15672 }]),
+        json!([pod("10.1.1.1", "queue-0", json!({}))]),
+    );
     directory.put_service("shop/peers", at("None", json!([])));
     directory.put_slice("shop/peers-a", Value::Null, endpoints(&["10.1.2.1"]));
     let web = json!({
@@ -61,7 +69,11 @@ fn cluster() -> Arc<ServiceDirectory> {
     directory.put_nodes(&["172.16.0.1", "127.0.0.1", "10.0.0.1"]);
 
     directory.put_service("default/redis", at("10.0.0.4", json!([{ "port": 6379 }])));
-    directory.put_slice("default/redis-a", json!([{ "port": 6379 }]), json!([pod("10.1.4.1", "redis-0", json!({}))]));
+    directory.put_slice(
+        "default/redis-a",
+        json!([{ "port": 6379 }]),
+        json!([pod("10.1.4.1", "redis-0", json!({}))]),
+    );
     directory.put_service("com/example", at("10.0.0.5", json!([{ "port": 443 }])));
     for (key, name) in [
         ("shop/vendor", "db.vendor.example."),
@@ -113,7 +125,8 @@ impl Fixture {
             Entry::Host(name, ports) => Destination::Host(name.into(), ports),
             other => panic!("{other:?}"),
         };
-        let sorted: std::collections::BTreeSet<_> = self.resolver.addresses.values().map(destination).collect();
+        let sorted: std::collections::BTreeSet<_> =
+            self.resolver.addresses.values().map(destination).collect();
         sorted.into_iter().map(String::from).collect::<Vec<_>>().join(" ")
     }
 
@@ -121,7 +134,10 @@ impl Fixture {
     fn assert_is(&self, added: &str, problem: &str) {
         let (values, unresolved) = (&self.version.plan.spec.behaviors, self.resolver.unresolved.to_string());
         assert_eq!(self.added(), added, "{values:?}");
-        assert!(unresolved.starts_with(problem) && unresolved.is_empty() == problem.is_empty(), "{unresolved} {values:?}");
+        assert!(
+            unresolved.starts_with(problem) && unresolved.is_empty() == problem.is_empty(),
+            "{unresolved} {values:?}"
+        );
     }
 }
 
@@ -159,7 +175,11 @@ async fn an_external_name_service_is_its_names_and_what_they_lead_to() {
         ("vendor.shop.svc:5432", "db.vendor.example:5432 vendor.shop.svc.cluster.local:5432", ""),
         ("cache.shop.svc:6379", "10.0.0.4:6379 10.1.4.1:6379 cache.shop.svc.cluster.local:6379", ""),
         ("legacy.shop.svc", "192.0.2.9 legacy.shop.svc.cluster.local", ""),
-        ("dangling.shop.svc", "dangling.shop.svc.cluster.local", "dangling.shop: its external name leads to the Service shop/gone"),
+        (
+            "dangling.shop.svc",
+            "dangling.shop.svc.cluster.local",
+            "dangling.shop: its external name leads to the Service shop/gone",
+        ),
         ("circle.shop.svc", "circle.shop.svc.cluster.local", "circle.shop: its external name leads back"),
         ("a.vendor.shop.svc", "", "a.vendor.shop: no endpoint has that hostname"),
     ];
@@ -301,7 +321,10 @@ async fn a_service_that_grows_too_large_keeps_its_last_addresses() {
     let mut policy = Fixture::new(&directory, listing("allow", "redis.default.svc")).await;
     directory.put_slice("default/redis-a", Value::Null, many_endpoints(9, 10_001));
     policy.update();
-    policy.assert_is("10.0.0.4 10.1.4.1", "redis.default: its last known addresses apply, since it has more than 10,000");
+    policy.assert_is(
+        "10.0.0.4 10.1.4.1",
+        "redis.default: its last known addresses apply, since it has more than 10,000",
+    );
     let newer = Fixture::new(&directory, listing("allow", "redis.default.svc")).await;
     newer.assert_is("10.0.0.4", "redis.default: it has more than 10,000");
     directory.put_slice("default/redis-a", Value::Null, endpoints(&["10.1.4.2"]));
@@ -315,7 +338,8 @@ async fn too_many_ways_to_a_denied_address_are_reported_and_cluster_ips_come_fir
     let ports: Value = (1..=1001).map(|port| json!({ "name": format!("p{port}"), "port": port })).collect();
     for number in 0..2 {
         let external: Vec<_> = (0..32).map(|host| format!("198.51.{number}.{host}")).collect();
-        let spec = json!({ "clusterIPs": [format!("10.0.9.{number}")], "externalIPs": external, "ports": ports });
+        let spec =
+            json!({ "clusterIPs": [format!("10.0.9.{number}")], "externalIPs": external, "ports": ports });
         directory.put_service(&format!("shop/wide{number}"), spec);
         directory.put_slice(&format!("shop/wide{number}-a"), ports.clone(), endpoints(&["10.1.9.1"]));
     }

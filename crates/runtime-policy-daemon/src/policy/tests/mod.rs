@@ -76,7 +76,11 @@ fn stored(generation: i64, spec: &Value) -> Option<Arc<Stored>> {
 
 impl Node {
     fn new() -> Self {
-        Self { folder: TempDir::new().unwrap(), feeds: Arc::default(), services: Arc::new(ServiceDirectory::synced()) }
+        Self {
+            folder: TempDir::new().unwrap(),
+            feeds: Arc::default(),
+            services: Arc::new(ServiceDirectory::synced()),
+        }
     }
 
     fn serve(&self, name: &str, list: Option<&str>) {
@@ -99,7 +103,12 @@ impl Node {
 
     fn start(&self, generation: i64, spec: &Value) -> Run {
         let engine = Engine::new(self.feeds.clone(), Vec::new());
-        let context = Context { engine, services: self.services.clone(), store: self.store(), cluster_domain: DOMAIN.to_owned() };
+        let context = Context {
+            engine,
+            services: self.services.clone(),
+            store: self.store(),
+            cluster_domain: DOMAIN.to_owned(),
+        };
         let ((stored, receiver), (sender, news)) =
             (watch::channel(stored(generation, spec)), mpsc::unbounded_channel());
         let mut task = JoinSet::new();

@@ -38,7 +38,10 @@ async fn a_service_from_an_expression_is_followed_without_running_that_again() {
 async fn a_short_name_stays_a_host_beside_its_service() {
     let node = Node::new();
     node.services.put_service("default/redis", at("10.0.0.1"));
-    node.start(1, &denying(&["redis.default"], "")).next().await.assert_denies(&["redis.default", "10.0.0.1"]);
+    node.start(1, &denying(&["redis.default"], ""))
+        .next()
+        .await
+        .assert_denies(&["redis.default", "10.0.0.1"]);
 }
 
 #[tokio::test]

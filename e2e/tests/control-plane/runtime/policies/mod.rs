@@ -94,9 +94,9 @@ async fn a_broken_edit_is_named_and_clears(plane: &ControlPlane, daemon: &Daemon
     let policy = Policy::apply(plane, "edited", denying("network", &["192.0.2.1"], "")).await?;
     policy.says("Applied", SOUND, &[]).await?;
 
-    policy.edit(denying("network", &["192.0.2.2", "192.0.2.3:443"], "")).await?;
+    policy.edit(denying("network", &["192.0.2.2", "192.0.2.3:https"], "")).await?;
     let parts =
-        ["spec.behaviors[0].network.deny.values[1]", "192.0.2.3:443", "last good rules stay in force"];
+        ["spec.behaviors[0].network.deny.values[1]", "192.0.2.3:https", "last good rules stay in force"];
     policy.says("Applied", "CompileFailed", &parts).await?;
     policy.holds(daemon, &["192.0.2.1"], &["192.0.2.2"]).await?;
 

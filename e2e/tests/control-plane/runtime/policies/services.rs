@@ -65,7 +65,8 @@ async fn services_are_followed_with_two_watches_and_only_for_network_rules() -> 
         let policies = runtime::policies(&plane.client()?);
         policies.delete_collection(&DeleteParams::default(), &Default::default()).await?;
         await_watches(proxy, 0).await?;
-        let again = Policy::apply(plane, "again", denying("network", &["kubernetes.default:443"], "")).await?;
+        let again =
+            Policy::apply(plane, "again", denying("network", &["kubernetes.default:443"], "")).await?;
         again.holds(daemon, &[".1:443\""], &[]).await
     };
     daemon.explain(outcome.await)
@@ -101,7 +102,10 @@ async fn a_service_is_followed_as_it_comes_and_goes(plane: &ControlPlane, daemon
     whole.says("TargetsValid", "UnresolvedServices", &[]).await
 }
 
-async fn a_deny_follows_the_services_that_lead_to_it(plane: &ControlPlane, daemon: &Daemon<'_>) -> Result<()> {
+async fn a_deny_follows_the_services_that_lead_to_it(
+    plane: &ControlPlane,
+    daemon: &Daemon<'_>,
+) -> Result<()> {
     let namespace = plane.namespace("bank").await?;
     let policy = Policy::apply(plane, "address", denying("network", &["10.244.1.7"], "")).await?;
     policy.holds(daemon, &["10.244.1.7"], &[]).await?;
@@ -111,9 +115,21 @@ async fn a_deny_follows_the_services_that_lead_to_it(plane: &ControlPlane, daemo
     plane.kubectl(&["patch", "node", "one", "--subresource=status", "--type=merge", &patch]).await?;
     let spec = json!({ "type": "LoadBalancer", "externalIPs": ["198.51.100.2"], "ports": [{ "port": 80 }] });
     let spec = apply_service(plane, &namespace, "later", spec).await?;
-    let patch = format!("--patch={}", json!({ "status": { "loadBalancer": { "ingress": [{ "ip": "198.51.100.3" }] } } }));
+    let patch = format!(
+        "--patch={}",
+        json!({ "status": { "loadBalancer": { "ingress": [{ "ip": "198.51.100.3" }] } } })
+    );
     plane
-        .kubectl(&["-n", &namespace, "patch", "service", "later", "--subresource=status", "--type=merge", &patch])
+        .kubectl(&[
+            "-n",
+            &namespace,
+            "patch",
+            "service",
+            "later",
+            "--subresource=status",
+            "--type=merge",
+            &patch,
+        ])
         .await?;
     set_endpoints(plane, &namespace, "later-1", json!([{ "addresses": ["10.244.1.7"] }])).await?;
     let (cluster_ip, node_port) =
@@ -142,9 +158,11 @@ async fn short_and_external_names_are_resolved(plane: &ControlPlane, daemon: &Da
 async fn an_oversized_service_recovers(plane: &ControlPlane, daemon: &Daemon<'_>) -> Result<()> {
     let namespace = plane.namespace("huge").await?;
     create(plane, &namespace, "db").await?;
-    let hundred = |high| json!({ "addresses": (1..=100).map(|low| format!("10.245.{high}.{low}")).collect::<Value>() });
+    let hundred =
+        |high| json!({ "addresses": (1..=100).map(|low| format!("10.245.{high}.{low}")).collect::<Value>() });
     set_endpoints(plane, &namespace, "db-1", (0..100).map(hundred).collect()).await?;
-    let policy = Policy::apply(plane, "huge", denying("network", &[&format!("db.{namespace}.svc")], "")).await?;
+    let policy =
+        Policy::apply(plane, "huge", denying("network", &[&format!("db.{namespace}.svc")], "")).await?;
     policy.holds(daemon, &["10.245.99.100"], &[]).await?;
 
     set_endpoints(plane, &namespace, "db-2", json!([{ "addresses": ["10.246.0.1"] }])).await?;
@@ -161,7 +179,8 @@ async fn what_happened_during_an_outage_is_found(
     let namespace = plane.namespace("outage").await?;
     create(plane, &namespace, "db").await?;
     set_endpoints(plane, &namespace, "db-1", json!([{ "addresses": ["10.244.2.1"] }])).await?;
-    let policy = Policy::apply(plane, "outage", denying("network", &[&format!("db.{namespace}.svc")], "")).await?;
+    let policy =
+        Policy::apply(plane, "outage", denying("network", &[&format!("db.{namespace}.svc")], "")).await?;
     policy.holds(daemon, &["10.244.2.1"], &[]).await?;
 
     let outage = proxy.add(Rule::new("GET", "/endpointslices", Fault::Fail(500)));
