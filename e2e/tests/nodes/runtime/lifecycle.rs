@@ -102,7 +102,9 @@ async fn denying_everything_to_every_pod_spares_the_daemons_and_kube_system_and_
     // With LSM nothing can be run in the pods from now on, so they are judged by whether they answer.
     let addresses = [pods.address(NODES[0]).await?, pods.address(NODES[1]).await?];
     let all = json!({ "deny": { "values": ["*"] } });
-    let behaviors = ["network", "protocol", "exec", "open"].map(|kind| json!({ kind: all }));
+    let mut behaviors = ["network", "protocol", "exec", "open"].map(|kind| json!({ kind: all }));
+    // Only a listed deny blocks replies.
+    behaviors[0]["network"]["deny"]["values"] = json!(["*", "0.0.0.0/0"]);
     let spec = json!({ "mode": "enforce", "namespaceSelector": {}, "behaviors": behaviors });
     lab.apply(runtime::policy("deny-everything", spec.clone())).await?;
 

@@ -7,6 +7,7 @@ mod findings;
 mod lifecycle;
 mod pods;
 mod rules;
+mod three_tiers;
 
 use std::ops::Deref;
 use std::os::unix::fs::MetadataExt;
