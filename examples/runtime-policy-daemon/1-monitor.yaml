@@ -22,4 +22,4 @@ spec:
   monitorFilter:
     expressions:
       - name: not-the-load-tests
-        expression: event.pod.ownerKind != "Job"
+        expression: event.pod.serviceAccount != "load-test"

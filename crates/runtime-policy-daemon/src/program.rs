@@ -72,8 +72,15 @@ pub(crate) async fn run(flags: &Flags, clock: Clock) -> Result<()> {
     };
     let work = async {
         let outputs = async {
-            let reports =
-                findings::run(flags, process, observed, manager.policies(), manager.catalog(), metrics);
+            let reports = findings::run(
+                flags,
+                process,
+                observed,
+                manager.policies(),
+                manager.catalog(),
+                services.clone(),
+                metrics,
+            );
             let sweep = || findings::sweep(flags, process, manager.catalog());
             tokio::join!(status.run(process), status::lead(flags, process, &status, sweep), reports);
             anyhow::Ok(())

@@ -2,10 +2,11 @@
 
 use common::Key;
 use common::metadata::is_dns_subdomain;
-use enforcer::{Alpn, Behavior, Cause, Target};
+use enforcer::{Alpn, Behavior, Cause, Direction, Target};
 use jiff::Timestamp;
 use serde_json::{Value, json};
 
+use super::peer::{Peer, PeerNames};
 use super::redaction::{MAX_CHARACTERS, cap, sanitise};
 use crate::model::{Controller, Objection, Observation, Pod, Policy, event_kind};
 
@@ -65,8 +66,11 @@ pub(super) struct Finding {
     pub(super) cause: Cause,
     pub(super) enforced: bool,
     pub(super) target: String,
-    pub(super) address: String,
     pub(super) host: String,
+    /// For `network` and `protocol`.
+    pub(super) direction: Option<Direction>,
+    /// For `network`.
+    pub(super) peer: Option<Box<Peer>>,
     pub(super) container: String,
     pub(super) comm: String,
     pub(super) argv: String,
@@ -76,15 +80,13 @@ pub(super) struct Finding {
 }
 
 impl Finding {
-    pub(super) fn new(seen: &Observation, Objection { policy, cause, enforced }: &Objection) -> Self {
+    pub(super) fn new(seen: &Observation, objection: &Objection, names: &PeerNames) -> Self {
+        let Objection { policy, cause, enforced } = objection;
         let (hit, behavior) = (&seen.hit, seen.hit.target.behavior());
-        let (mut address, mut question, mut arguments) = (String::new(), "", String::new());
+        let (mut question, mut arguments) = ("", String::new());
         let host = host(&hit.target, policy);
         let target = match &hit.target {
-            Target::Net(connection) => {
-                address = connection.address.to_string();
-                if host.is_empty() { address.clone() } else { host.to_owned() }
-            }
+            Target::Net(connection) => host.map_or_else(|| connection.address.to_string(), str::to_owned),
             Target::Protocol(protocol, Alpn::First(alpn)) => {
                 format!("{}/{}", protocol.name(), String::from_utf8_lossy(alpn))
             }
@@ -100,11 +102,17 @@ impl Finding {
                 name.clone()
             }
         };
-        let hash = |pod: &str| {
-            let parts = [&policy.uid, pod, behavior.name(), &target, host, &address, &hit.comm, question];
-            pki::sha256(parts.map(|part| format!("{}:{part}", part.len())).concat().as_bytes())
+        let direction = match &hit.target {
+            Target::Net(connection) => Some(connection.direction),
+            Target::Protocol(..) if hit.is_reply => Some(Direction::Ingress),
+            Target::Protocol(..) => Some(Direction::Egress),
+            _ => None,
         };
-        Self {
+        // The parts are those of version 0.2.0, so that its counts carry on.
+        let reply = if direction == Some(Direction::Ingress) { "reply" } else { "" };
+        let hash =
+            |pod| digest(&[&policy.uid, pod, behavior.name(), &target, "", reply, &hit.comm, question]);
+        let mut finding = Self {
             fingerprint: hash(&seen.pod.uid),
             identity: hash(""),
             pod: seen.pod.key.clone(),
@@ -114,15 +122,30 @@ impl Finding {
             cause: *cause,
             enforced: *enforced,
             target: sanitise(&target),
-            address,
-            host: sanitise(host),
+            host: sanitise(host.unwrap_or_default()),
+            direction,
+            peer: None,
             container: seen.container.clone().unwrap_or_default(),
             comm: sanitise(&hit.comm),
             argv: sanitise(&arguments),
             count: hit.count,
             first: seen.time,
             last: seen.time,
+        };
+        if let Target::Net(connection) = &hit.target {
+            let name = names.name(connection, seen.pod.key.namespace(), host);
+            finding.set_peer(Peer { connection: connection.clone(), name }, &seen.pod.uid);
         }
+        finding
+    }
+
+    /// A network finding is told from others by its peer, and not by the address that the peer has at the moment.
+    pub(super) fn set_peer(&mut self, peer: Peer, pod_uid: &str) {
+        let who = peer.identity();
+        let hash = |pod| digest(&[&self.policy_uid, pod, self.behavior.name(), &who, &self.comm]);
+        self.fingerprint = hash(pod_uid);
+        self.identity = hash("");
+        self.peer = Some(Box::new(peer));
     }
 
     /// Adds other occurrences. The later ones say how it stands now, but a mere count has no arguments.
@@ -136,7 +159,10 @@ impl Finding {
     }
 
     pub(super) fn message(&self) -> String {
+        let is_reply = self.direction == Some(Direction::Ingress);
         let action = match self.behavior {
+            Behavior::Network if is_reply => "Replying to",
+            Behavior::Protocol if is_reply => "Replying in",
             Behavior::Network => "Traffic to",
             Behavior::Protocol => "Speaking",
             Behavior::Exec => "Running",
@@ -153,8 +179,13 @@ impl Finding {
         };
         let words = |target: &str| format!("{action} {target} {outcome} policy {}", self.policy);
         let room = MAX_CHARACTERS.saturating_sub(words("").len()).max(SHORTEST_TARGET);
-        cap(words(&cap(self.target.clone(), room)), MAX_CHARACTERS)
+        let target = self.peer.as_ref().map_or_else(|| self.target.clone(), |peer| peer.describe());
+        cap(words(&cap(target, room)), MAX_CHARACTERS)
     }
+}
+
+fn digest(parts: &[&str]) -> Fingerprint {
+    pki::sha256(parts.iter().map(|part| format!("{}:{part}", part.len())).collect::<String>().as_bytes())
 }
 
 pub(super) fn fill(field: &mut String, earlier: String) {
@@ -168,9 +199,9 @@ fn path(bytes: Option<&[u8]>) -> String {
 }
 
 /// Only the policy's own names count, so that its findings do not change as other policies come and go.
-fn host<'a>(target: &Target, policy: &'a Policy) -> &'a str {
-    let Target::Net(connection) = target else { return "" };
-    policy.rules.host(connection).unwrap_or_default()
+fn host<'a>(target: &Target, policy: &'a Policy) -> Option<&'a str> {
+    let Target::Net(connection) = target else { return None };
+    policy.rules.host(connection)
 }
 
 /// A filter's `event`. It stays in the daemon, so nothing in it is redacted.
@@ -179,7 +210,7 @@ pub(super) fn filter_event(seen: &Observation, policy: &Policy, node: &str) -> V
     let (behavior, (owner_kind, owner_name)) = (hit.target.behavior(), pod.owner.clone().unwrap_or_default());
     let details = match &hit.target {
         Target::Net(connection) => {
-            json!({ "destIP": connection.address.to_string(), "domain": host(&hit.target, policy) })
+            json!({ "destIP": connection.address.to_string(), "domain": host(&hit.target, policy).unwrap_or_default() })
         }
         Target::Protocol(protocol, alpn) => {
             let alpn = if let Alpn::First(alpn) = alpn { alpn.as_slice() } else { &[] };

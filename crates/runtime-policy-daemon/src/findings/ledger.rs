@@ -6,11 +6,12 @@ use std::collections::btree_map::Entry;
 use common::Key;
 
 use super::finding::{Finding, Fingerprint, Subject};
+use super::peer::{Peer, PeerName};
 use super::report::MAX_RESULTS;
 use crate::metrics::Metrics;
 use crate::model::PolicyCatalog;
 
-/// For the node: about 5 MiB.
+/// For the node: about 6 MiB.
 pub(super) const MAX_FINDINGS: usize = 8192;
 
 /// Which Report findings go to next. They pass from one to the next, so that a failed write repeats no other.
@@ -49,6 +50,20 @@ pub(super) struct Unwritten {
 }
 
 impl Unwritten {
+    /// Asks `name` about each peer that is a bare address, and merges the findings that turn out to be one.
+    pub(super) async fn name_peers(&mut self, name: impl AsyncFn(&Peer) -> PeerName) {
+        for mut finding in std::mem::take(&mut self.findings).into_values() {
+            if let Some(mut peer) = finding.peer.take_if(|peer| !peer.is_named()) {
+                peer.name = name(&peer).await;
+                finding.set_peer(*peer, &self.pod.uid);
+            }
+            match self.findings.entry(finding.identity) {
+                Entry::Occupied(known) => known.into_mut().absorb(*finding),
+                Entry::Vacant(place) => _ = place.insert(finding),
+            }
+        }
+    }
+
     /// Drops the findings of deleted policies, and the arguments that a policy does not ask for.
     pub(super) fn conform(&mut self, policies: &PolicyCatalog) {
         self.findings.retain(|_, finding| {

@@ -1,8 +1,8 @@
 //! Turns observations into findings, and those into Reports, Events and metrics.
 //!
-//! An objection passes its policy's filter in [`screening`], becomes a [`finding`], and waits in the
-//! [`ledger`]. The [`writer`] adds it to what the pod's [`report`] already holds, and tells [`events`]. It then
-//! adds it to the Report of the pod's [`workload`]. The elected daemon's [`sweeper`] removes what must not stay.
+//! An objection passes its policy's filter in [`screening`], becomes a [`finding`] that names its [`peer`], and waits
+//! in the [`ledger`]. The [`writer`] adds it to what the pod's [`report`] already holds, and tells [`events`]. It
+//! then adds it to the Report of the pod's [`workload`]. The elected daemon's [`sweeper`] removes what must not stay.
 //!
 //! What must stay true:
 //!
@@ -13,8 +13,10 @@
 
 mod crd;
 mod events;
+mod expiring;
 mod finding;
 mod ledger;
+mod peer;
 mod redaction;
 mod report;
 mod screening;
@@ -44,6 +46,8 @@ use tracing::warn;
 pub(crate) use self::crd::{check_crd, crd};
 use self::finding::{Finding, Subject};
 use self::ledger::{Ledger, Stage};
+use self::peer::PeerNames;
+use self::peer::pods::PeerPods;
 pub(crate) use self::redaction::{redact, sanitise};
 use self::screening::{Candidate, Screening};
 pub(crate) use self::sweeper::run as sweep;
@@ -53,6 +57,7 @@ use crate::expression::Verdict;
 use crate::flags::Flags;
 use crate::metrics::{Metrics, PolicyLabels};
 use crate::model::{Observation, Policy, PolicyCatalog};
+use crate::services::ServiceDirectory;
 
 /// What Reports and Events give as their source.
 const SOURCE: &str = "kyverno-runtime";
@@ -78,12 +83,14 @@ pub(crate) async fn run(
     observed: mpsc::Receiver<Observation>,
     policies: watch::Receiver<Vec<Arc<Policy>>>,
     catalog: watch::Receiver<PolicyCatalog>,
+    services: Arc<ServiceDirectory>,
     metrics: Metrics,
 ) {
+    let names = PeerNames::new(services, &flags.cluster_domain);
     let workloads = Workloads::new(&process.client);
     let (ledger, ended) = (Mutex::new(Ledger::new(metrics.clone())), CancellationToken::new());
     let (events, sending) = events::Queue::new(process, flags.node());
-    let intake = Intake::new(flags.node(), flags.reports_enabled.then_some(&ledger), &metrics);
+    let intake = Intake::new(flags.node(), flags.reports_enabled.then_some(&ledger), &names, &metrics);
     let taking = async {
         intake.run(observed, flags.event_buffer_size as usize, policies).await;
         ended.cancel();
@@ -97,6 +104,7 @@ pub(crate) async fn run(
             events,
             catalog,
             workloads: &workloads,
+            peer_pods: PeerPods::new(&process.client, &names, &workloads),
         };
         let mut ticks = interval_at(Instant::now() + WRITE_INTERVAL, WRITE_INTERVAL);
         ticks.set_missed_tick_behavior(MissedTickBehavior::Delay);
@@ -113,13 +121,19 @@ struct Intake<'a> {
     node: &'a str,
     /// None without Reports.
     ledger: Option<&'a Mutex<Ledger>>,
+    names: &'a PeerNames,
     metrics: &'a Metrics,
     series: HashSet<PolicyLabels>,
 }
 
 impl<'a> Intake<'a> {
-    fn new(node: &'a str, ledger: Option<&'a Mutex<Ledger>>, metrics: &'a Metrics) -> Self {
-        Self { node, ledger, metrics, series: HashSet::new() }
+    fn new(
+        node: &'a str,
+        ledger: Option<&'a Mutex<Ledger>>,
+        names: &'a PeerNames,
+        metrics: &'a Metrics,
+    ) -> Self {
+        Self { node, ledger, names, metrics, series: HashSet::new() }
     }
 
     async fn run(
@@ -178,7 +192,8 @@ impl<'a> Intake<'a> {
         let label = ("behavior", seen.hit.target.behavior().name().to_owned());
         self.count(&self.metrics.findings, candidate, label, seen.hit.count);
         if let Some(ledger) = self.ledger {
-            lock(ledger).add(Stage::Pod, &Subject::of(&seen.pod), Finding::new(seen, objection));
+            let finding = Finding::new(seen, objection, self.names);
+            lock(ledger).add(Stage::Pod, &Subject::of(&seen.pod), finding);
         }
     }
 

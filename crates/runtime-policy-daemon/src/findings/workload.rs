@@ -1,6 +1,5 @@
 //! Finds the workload that a pod belongs to, such as the CronJob above its Job.
 
-use std::collections::HashMap;
 use std::sync::Mutex;
 use std::time::Duration;
 
@@ -11,6 +10,7 @@ use kube::Client;
 use kube::api::ObjectMeta;
 use tokio::time::Instant;
 
+use super::expiring::ExpiringMap;
 use crate::model::Controller;
 
 /// The group and kind of each workload that the daemon may read. It takes any other controller on trust.
@@ -23,7 +23,6 @@ const READABLE: [(&str, &str); 6] = [
     ("batch", "Job"),
 ];
 const CACHE_LIFETIME: Duration = Duration::from_mins(10);
-const MAX_CACHED: usize = 1024;
 /// A CronJob names its Jobs after the minutes since 1970.
 const MIN_SCHEDULE_DIGITS: usize = 8;
 
@@ -33,8 +32,8 @@ pub(super) fn rights() -> [Right; READABLE.len()] {
 
 pub(super) struct Workloads {
     client: Client,
-    /// By the namespace and UID of a pod's controller, with the time at which each expires.
-    cache: Mutex<HashMap<Key, (Controller, Instant)>>,
+    /// By the namespace and UID of a pod's controller.
+    cache: Mutex<ExpiringMap<Key, Controller>>,
 }
 
 impl Workloads {
@@ -49,14 +48,12 @@ impl Workloads {
         parent: &Controller,
     ) -> Result<Option<Controller>, ApiError> {
         let (key, now) = (Key::new(namespace, &parent.uid), Instant::now());
-        if let Some((workload, _)) = lock(&self.cache).get(&key).filter(|(_, expiry)| now < *expiry) {
+        if let Some(workload) = lock(&self.cache).get(&key, now) {
             return Ok(Some(workload.clone()));
         }
         let workload = self.find(namespace, parent).await?;
-        let mut cache = lock(&self.cache);
-        cache.retain(|_, (_, expiry)| now < *expiry);
-        if let Some(workload) = workload.clone().filter(|_| cache.len() < MAX_CACHED) {
-            cache.insert(key, (workload, now + CACHE_LIFETIME));
+        if let Some(workload) = workload.clone() {
+            lock(&self.cache).insert(key, workload, now + CACHE_LIFETIME);
         }
         Ok(workload)
     }

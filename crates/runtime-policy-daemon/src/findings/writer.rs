@@ -13,6 +13,8 @@ use tracing::warn;
 
 use super::finding::Subject;
 use super::ledger::{BatchKey, Ledger, Stage, Unwritten};
+use super::peer::Peer;
+use super::peer::pods::PeerPods;
 use super::report::{Report, Scope, Stored};
 use super::workload::Workloads;
 use super::{crd, events, sanitise};
@@ -31,6 +33,7 @@ pub(super) struct Writer<'a> {
     pub(super) events: Option<events::Queue>,
     pub(super) catalog: watch::Receiver<PolicyCatalog>,
     pub(super) workloads: &'a Workloads,
+    pub(super) peer_pods: PeerPods<'a>,
 }
 
 enum Outcome {
@@ -67,6 +70,10 @@ impl Writer<'_> {
             return None;
         }
         let stage = unwritten.stage;
+        if stage == Stage::Pod {
+            let pod = unwritten.pod.key.clone();
+            unwritten.name_peers(async |peer: &Peer| self.peer_pods.name(peer, pod.namespace()).await).await;
+        }
         let outcome = match timeout(DEADLINE, self.write(&unwritten)).await {
             Ok(outcome) => outcome.map_err(|error| error.to_string()),
             Err(_) => Err(format!("cannot write the findings of pod {}: no reply", unwritten.pod.key)),

@@ -2,6 +2,7 @@
 
 use std::fmt;
 
+use common::Key;
 use enforcer::Behavior;
 use jiff::Timestamp;
 use serde::de::{IgnoredAny, SeqAccess, Visitor};
@@ -10,6 +11,7 @@ use serde::{Deserialize, Deserializer, Serialize};
 use super::Scope;
 use crate::findings::SOURCE;
 use crate::findings::finding::{Finding, Subject, fill};
+use crate::findings::peer::{Peer, direction_name};
 use crate::model::{Controller, PolicyCatalog};
 
 /// Reads the first `N` items of a list. A tenant can edit a Report, and an empty item is 200 times its text.
@@ -101,7 +103,8 @@ properties! {
     fingerprint: "fingerprint", count: "count", first: "firstTimestamp", last: "lastTimestamp",
     enforced: "enforced", behavior: "behavior", target: "target", node: "node", container: "container",
     owner: "owner", account: "serviceAccount", address: "destIP", host: "destHost", question: "dnsName",
-    comm: "comm", argv: "argv", pod: "pod", policy_uid: "policyUID"
+    comm: "comm", argv: "argv", pod: "pod", policy_uid: "policyUID", direction: "direction", port: "port",
+    transport: "transport", peer: "peer", service: "peerService", workload: "peerWorkload"
 }
 
 impl Entry {
@@ -109,6 +112,7 @@ impl Entry {
         let is_dns = finding.behavior == Behavior::Dns;
         // Of one width, so that the order of the text is that of the times.
         let time = |time: Timestamp| format!("{time:.0}");
+        let of_peer = |text: fn(&Peer) -> String| finding.peer.as_deref().map(text).unwrap_or_default();
         Self {
             source: SOURCE.to_owned(),
             policy: finding.policy.clone(),
@@ -131,13 +135,19 @@ impl Entry {
                 container: finding.container.clone(),
                 owner: pod.owner.clone(),
                 account: pod.account.clone(),
-                address: finding.address.clone(),
+                address: of_peer(|peer| peer.connection.address.to_string()),
                 host: finding.host.clone(),
                 question: if is_dns { finding.target.clone() } else { String::new() },
                 comm: finding.comm.clone(),
                 argv: finding.argv.clone(),
                 pod: finding.pod.name().to_owned(),
                 policy_uid: finding.policy_uid.clone(),
+                direction: finding.direction.map(direction_name).unwrap_or_default().to_owned(),
+                port: of_peer(Peer::port),
+                transport: of_peer(|peer| peer.transport().to_owned()),
+                peer: of_peer(Peer::value),
+                service: of_peer(|peer| peer.name.service.iter().map(Key::as_str).collect()),
+                workload: of_peer(|peer| peer.name.workload.clone().unwrap_or_default()),
             },
         }
     }
@@ -182,8 +192,9 @@ impl Entry {
     }
 
     /// Its place in a Report.
-    pub(super) fn order(&self) -> [&str; 4] {
-        [&self.policy, &self.rule, &self.properties.target, &self.properties.fingerprint]
+    pub(super) fn order(&self) -> [&str; 5] {
+        let Properties { peer, target, fingerprint, .. } = &self.properties;
+        [&self.policy, &self.rule, peer, target, fingerprint]
     }
 
     pub(super) fn count(&self) -> u64 {

@@ -10,8 +10,11 @@ fn an_event_says_whether_it_was_blocked_and_how_often() {
         (false, u64::MAX, ["Normal", "PolicyWouldViolate", "Monitor"], series(i32::MAX)),
     ] {
         let seen = seen(open("/sk-A1"), 1, 5, &[&Arc::new(policy("p", enforces))]);
-        let note =
-            Note { pod: Subject::of(&seen.pod), finding: Finding::new(&seen, &seen.objections[0]), total };
+        let note = Note {
+            pod: Subject::of(&seen.pod),
+            finding: Finding::new(&seen, &seen.objections[0], &Daemon::new().names),
+            total,
+        };
         let event = note.event(&Key::new("shop", "e"), NODE);
         assert_eq!(["type", "reason", "action"].map(|it| &event[it]), want);
         assert_eq!([&event["regarding"]["uid"], &event["related"]["uid"]], ["pod-1", "uid-of-p"]);

@@ -1,6 +1,7 @@
 mod events;
 mod intake;
 mod ledger;
+mod peer;
 mod pruning;
 mod redaction;
 mod report;
@@ -98,6 +99,8 @@ fn seen(target: Target, count: u64, second: i64, policies: &[&Arc<Policy>]) -> O
 /// A daemon's findings up to the ledger.
 struct Daemon {
     ledger: Mutex<Ledger>,
+    directory: Arc<ServiceDirectory>,
+    names: PeerNames,
     metrics: Metrics,
     registry: Registry,
 }
@@ -106,11 +109,13 @@ impl Daemon {
     fn new() -> Self {
         let mut registry = Registry::default();
         let metrics = Metrics::register(&mut registry);
-        Self { ledger: Mutex::new(Ledger::new(metrics.clone())), metrics, registry }
+        let directory = Arc::new(ServiceDirectory::synced());
+        let names = PeerNames::new(directory.clone(), "cluster.local");
+        Self { ledger: Mutex::new(Ledger::new(metrics.clone())), directory, names, metrics, registry }
     }
 
     fn intake(&self) -> Intake<'_> {
-        Intake::new(NODE, Some(&self.ledger), &self.metrics)
+        Intake::new(NODE, Some(&self.ledger), &self.names, &self.metrics)
     }
 
     /// For policies without a filter.

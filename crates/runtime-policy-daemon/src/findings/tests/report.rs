@@ -22,8 +22,7 @@ fn a_report_is_as_the_golden_file_has_it() {
     let report = Daemon::new().observe(observations).write("pod-1", None);
     let golden: Value = serde_json::from_str(include_str!("../report.golden.json")).unwrap();
     assert!(report == golden, "it is now:\n{report:#}");
-    let hashed =
-        pki::sha256(b"12:uid-of-block5:pod-17:network15:api.example.com15:api.example.com9:192.0.2.72:sh0:");
+    let hashed = pki::sha256(b"12:uid-of-block5:pod-17:network34:api.example.com:443 egress TCP 4432:sh");
     assert_eq!(report["results"][2]["properties"]["fingerprint"], pki::hex(&hashed));
 }
 

@@ -57,7 +57,7 @@ fn the_pods_of_one_controller_share_a_write_but_only_within_their_namespace() {
             ..pod(uid)
         };
         let seen = Observation { pod: Arc::new(pod), ..seen(open("/a"), 1, 0, &[&watch]) };
-        let finding = Finding::new(&seen, &seen.objections[0]);
+        let finding = Finding::new(&seen, &seen.objections[0], &daemon.names);
         lock(&daemon.ledger).add(Stage::Workload, &Subject::of(&seen.pod), finding);
     }
     let mut ledger = lock(&daemon.ledger);

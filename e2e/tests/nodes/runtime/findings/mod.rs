@@ -1,5 +1,6 @@
 //! What pods do reaches their Reports, their Events and the metrics.
 
+mod peers;
 mod reports;
 mod workloads;
 
@@ -103,7 +104,10 @@ async fn three_policies_over_ten_connections_give_three_results_events_and_serie
 
     let report =
         await_results(&lab, &pods, "client", &policies.map(|it| format!("{it} {server} 10"))).await?;
-    let message = format!("Traffic to {server} would have been denied by policy counts-a");
+    let message = format!(
+        "Traffic to {server}:{PORT} (Pod {}/server) would have been denied by policy counts-a",
+        pods.namespace
+    );
     assert_eq!((&report["summary"]["fail"], &report["results"][0]["message"]), (&json!(3), &json!(message)));
     let mut events = policies.map(|it| format!("client {it} Normal PolicyWouldViolate 10")).to_vec();
     await_events(&pods, &events).await?;
