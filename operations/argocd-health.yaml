@@ -61,11 +61,12 @@ data:
     return { status = available.status == "True" and "Healthy" or "Degraded", message = available.message }
 
   resource.customizations.health.runtime.nirmata.io_RuntimePolicy: |
-    local seen = {}
+    local applied
     for _, condition in ipairs((obj.status or {}).conditions or {}) do
-      seen[condition.type] = condition
+      if condition.type == "Applied" then
+        applied = condition
+      end
     end
-    local applied = seen.Applied
     if applied == nil or applied.observedGeneration ~= obj.metadata.generation then
       return { status = "Progressing", message = "Waiting for runtime-policy-daemon" }
     end
@@ -73,13 +74,10 @@ data:
       return { status = "Progressing", message = applied.message }
     end
     -- A policy is best synced before its pods and Services, so their absence must not hold up the next wave.
-    if applied.status ~= "True" and applied.reason ~= "NoMatchingPods" then
-      return { status = "Degraded", message = applied.message }
-    end
-    for _, part in ipairs({ "TargetsValid", "ExecRulesValid", "OpenRulesValid" }) do
-      local valid = seen[part]
-      if valid ~= nil and valid.status == "False" and valid.reason ~= "UnresolvedServices" then
-        return { status = "Degraded", message = valid.message }
+    local harmless = { NoMatchingPods = true, OnlyExemptPods = true, UnresolvedServices = true }
+    for _, condition in ipairs(obj.status.conditions) do
+      if condition.status == "False" and not harmless[condition.reason] then
+        return { status = "Degraded", message = condition.message }
       end
     end
     return { status = "Healthy", message = applied.message }

@@ -46,9 +46,12 @@ ports:
   metrics: 19743
   probes: 19744
 
-# Rules stay in the kernel when a daemon stops, so removing the DaemonSet does not lift them.
+# Where each node keeps the last good rules across reboots. It must be on a disk.
+dataDir: /var/lib/kubetrust/runtime-policy-daemon
+
+# A running daemon lifts its rules when the DaemonSet is deleted. These also reach nodes whose daemon is down.
 cleanup:
-  # Lift them at `helm uninstall`. `auto` leaves the hooks out of `helm template`, since kubectl would run them at
+  # Lift the rules at `helm uninstall`. `auto` leaves the hooks out of `helm template`, since kubectl would run them at
   # once. Set true for a tool that renders so but honours post-delete hooks.
   hooks: auto
   # How long that waits for every node. Keep it below helm's --timeout.
@@ -87,12 +90,18 @@ serviceAccount:
 podSecurityContext:
   runAsUser: 0
   runAsGroup: 0
-# A node without a daemon enforces nothing, so it runs on all. One that is taken out later keeps its last rules.
+# A node without a daemon enforces nothing, so it runs on all. One that is taken out later has its rules lifted.
 nodeSelector:
   kubernetes.io/os: linux
 tolerations:
   - operator: Exists
-affinity: {}
+# Leaves out the nodes with the label kubetrust.io/runtime-policy=disabled.
+affinity:
+  nodeAffinity:
+    requiredDuringSchedulingIgnoredDuringExecution:
+      nodeSelectorTerms:
+        - matchExpressions:
+            - {key: kubetrust.io/runtime-policy, operator: NotIn, values: [disabled]}
 priorityClassName: system-node-critical
 
 # These two need the Prometheus Operator's CRDs. Their labels are for its selectors.

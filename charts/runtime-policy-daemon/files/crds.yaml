@@ -28,6 +28,9 @@ spec:
     - jsonPath: .metadata.creationTimestamp
       name: Age
       type: date
+    - jsonPath: .status.conditions[?(@.type=="Applied")].message
+      name: Message
+      type: string
     name: v1alpha1
     schema:
       openAPIV3Schema:
@@ -229,7 +232,8 @@ spec:
               evaluationInterval:
                 description: |-
                   How often each node runs the expressions again, such as `30s` or `1h`. Less than 5s counts as 5s.
-                  If absent or not positive, they run only when the policy changes or the daemon starts.
+                  The default is every 5 minutes if one calls `http.get` or `resource`. Otherwise, and with `0s`, they
+                  run only when the policy changes or the daemon starts.
                 nullable: true
                 type: string
               mode:

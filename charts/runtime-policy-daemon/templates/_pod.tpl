@@ -53,6 +53,7 @@ containers:
       - {name: cgroups, mountPath: /sys/fs/cgroup}
       - {name: pins, mountPath: /sys/fs/bpf, mountPropagation: HostToContainer}
       - {name: state, mountPath: /run/kubetrust/runtime-policy-daemon}
+      - {name: data, mountPath: /var/lib/kubetrust/runtime-policy-daemon}
 volumes:
   - name: cgroups
     hostPath: {path: /sys/fs/cgroup, type: Directory}
@@ -61,4 +62,6 @@ volumes:
   {{- /* Under /run, so that a reboot clears it together with the pins. */}}
   - name: state
     hostPath: {path: /run/kubetrust/runtime-policy-daemon, type: DirectoryOrCreate}
+  - name: data
+    hostPath: {path: {{ $.Values.dataDir | default "/var/lib/kubetrust/runtime-policy-daemon" | quote }}, type: DirectoryOrCreate}
 {{- end }}

@@ -1,4 +1,7 @@
-{{- /* Once the release is gone, a DaemonSet lifts the rules on every node, and a Job waits for it. */}}
+{{- /*
+A daemon lifts its own rules when its DaemonSet is deleted. Once the release is gone, another DaemonSet does so for
+the daemons that were not running, and a Job waits for it and clears the policies' status.
+*/}}
 
 {{- /* Takes (list $ WEIGHT WHEN): a hook's metadata. It is deleted at WHEN. */}}
 {{- define "runtime-policy-daemon.hook" -}}

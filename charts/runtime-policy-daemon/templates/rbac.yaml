@@ -67,11 +67,16 @@
   verbs: [list, watch]
 {{- end -}}
 
-{{ include "kubetrust.serviceAccount" . }}
+{{- $account := include "kubetrust.serviceAccount" . }}
+{{- $cluster := include "kubetrust.grant" (list . "ClusterRole" (include "runtime-policy-daemon.clusterRules" .)) }}
+{{- $own := include "kubetrust.grant" (list . "Role" (include "runtime-policy-daemon.ownRules" .)) }}
+{{- /* Argo CD deletes an earlier wave later, so the daemons can still write that they have been removed. */}}
+{{- range join "\n---\n" (list $account $cluster $own) | splitList "\n---\n" }}
+{{- $object := fromYaml . }}
+{{- $_ := set $object.metadata "annotations" (merge ($object.metadata.annotations | default dict) (dict "argocd.argoproj.io/sync-wave" "-1")) }}
 ---
-{{ include "kubetrust.grant" (list . "ClusterRole" (include "runtime-policy-daemon.clusterRules" .)) }}
----
-{{ include "kubetrust.grant" (list . "Role" (include "runtime-policy-daemon.ownRules" .)) }}
+{{ toYaml $object }}
+{{- end }}
 {{- if include "runtime-policy-daemon.aggregates" . }}
 ---
 {{- $rbac := dict "aggregate" (empty (include "runtime-policy-daemon.pendingViewRole" .)) }}

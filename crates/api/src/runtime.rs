@@ -60,7 +60,12 @@ fn if_enforcing(demand: &str, message: &str) -> kube::core::cel::Rule {
         type_ = "string",
         json_path = ".status.conditions[?(@.type==\"Applied\")].reason"
     ),
-    printcolumn(name = "Age", type_ = "date", json_path = ".metadata.creationTimestamp")
+    printcolumn(name = "Age", type_ = "date", json_path = ".metadata.creationTimestamp"),
+    printcolumn(
+        name = "Message",
+        type_ = "string",
+        json_path = ".status.conditions[?(@.type==\"Applied\")].message"
+    )
 )]
 #[x_kube(
     validation = if_enforcing("!has(self.behaviors) || self.behaviors.all(it, !has(it.dns))", refusal::ENFORCED_DNS),
@@ -93,7 +98,8 @@ pub struct RuntimePolicySpec {
     pub variables: Vec<Variable>,
 
     /// How often each node runs the expressions again, such as `30s` or `1h`. Less than 5s counts as 5s.
-    /// If absent or not positive, they run only when the policy changes or the daemon starts.
+    /// The default is every 5 minutes if one calls `http.get` or `resource`. Otherwise, and with `0s`, they
+    /// run only when the policy changes or the daemon starts.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub evaluation_interval: Option<String>,
 

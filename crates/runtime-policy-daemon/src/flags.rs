@@ -1,6 +1,6 @@
 //! The command line.
 
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use clap::{Parser, Subcommand};
@@ -9,6 +9,9 @@ use ipnet::IpNet;
 use tracing::level_filters::LevelFilter;
 
 use crate::uninstall;
+
+const STATE_DIR: &str = "/run/kubetrust/runtime-policy-daemon";
+const DATA_DIR: &str = "/var/lib/kubetrust/runtime-policy-daemon";
 
 /// Limits what this node's pods open, execute and talk to, as RuntimePolicies say.
 ///
@@ -79,14 +82,14 @@ pub(crate) struct Flags {
     #[arg(long, value_name = "FOLDER", default_value = "/sys/fs/bpf/kubetrust", global = true)]
     pub(crate) pin_dir: PathBuf,
 
-    /// Where the last good rules are kept across restarts
-    #[arg(
-        long,
-        value_name = "FOLDER",
-        default_value = "/run/kubetrust/runtime-policy-daemon",
-        global = true
-    )]
+    /// Where the lock and the last good rules are kept across restarts; a reboot must clear it
+    #[arg(long, value_name = "FOLDER", default_value = STATE_DIR, global = true)]
     pub(crate) state_dir: PathBuf,
+
+    /// Where the last good rules are kept across reboots [default: /var/lib/kubetrust/runtime-policy-daemon, or
+    /// `data` in a --state-dir of your own]
+    #[arg(long, value_name = "FOLDER", global = true)]
+    data_dir: Option<PathBuf>,
 
     #[command(flatten)]
     pub(crate) process: process::Flags,
@@ -95,6 +98,15 @@ pub(crate) struct Flags {
 impl Flags {
     pub(crate) fn node(&self) -> &str {
         self.node_name.as_deref().unwrap_or_default()
+    }
+
+    /// The lock in `--state-dir` guards this too, so daemons with different locks must not share the default.
+    pub(crate) fn data_dir(&self) -> PathBuf {
+        match &self.data_dir {
+            Some(given) => given.clone(),
+            None if self.state_dir == Path::new(STATE_DIR) => DATA_DIR.into(),
+            None => self.state_dir.join("data"),
+        }
     }
 }
 

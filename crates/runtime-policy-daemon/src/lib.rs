@@ -9,7 +9,7 @@
 //! - Nothing is programmed, or lifted, until policies, pods and namespaces have synced.
 //! - A broken edit or a failed feed leaves the last good rules in force.
 //! - The daemon's own pods and the exempt namespaces are never blocked.
-//! - Exit lifts nothing. Only `cleanup` does.
+//! - Exit lifts nothing, unless [`removal`] knows that no daemon will follow.
 
 mod expression;
 mod findings;
@@ -23,6 +23,7 @@ mod node;
 mod pods;
 mod policy;
 mod program;
+mod removal;
 mod rights;
 #[allow(dead_code, unused_imports, reason = "the findings are about to use the rest")]
 mod services;

@@ -1,4 +1,5 @@
-//! The program's life: sync, enforce until shutdown, and then write what is still unwritten.
+//! The program's life: sync, enforce until shutdown, write what is still unwritten, and lift the rules if no daemon
+//! will follow.
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -13,6 +14,7 @@ use crate::flags::Flags;
 use crate::metrics::Metrics;
 use crate::pods::PodWatcher;
 use crate::policy::RuntimePolicyMgr;
+use crate::removal::RemovalWatcher;
 use crate::services::ServiceDirectory;
 use crate::status::StatusWriter;
 use crate::{PROGRAM, findings, node, policy, rights, status, uninstall};
@@ -31,15 +33,31 @@ pub(crate) async fn run(flags: &Flags, clock: Clock) -> Result<()> {
         "starting"
     );
     let metrics = Metrics::register(&mut lock(&process.registry));
+    let turn = process.shutdown.run_until_cancelled(uninstall::take_turn(&flags.state_dir, process.wait()));
+    let Some(_turn) = turn.await.transpose()? else { return Ok(()) };
+    let removal = RemovalWatcher::new(flags, process);
+    tokio::select! {
+        outcome = serve(flags, process, metrics, &removal) => outcome?,
+        () = removal.run() => {}
+    }
+    if let Some(reason) = removal.reason_to_lift().await {
+        info!("lifting this node's rules, since {reason}");
+        uninstall::lift(flags)?;
+    }
+    Ok(())
+}
+
+/// Enforces and reports until shutdown.
+async fn serve(flags: &Flags, process: &Process, metrics: Metrics, removal: &RemovalWatcher) -> Result<()> {
     let (client, shutdown) = (&process.client, &process.shutdown);
     let prepare = async {
-        let turn = uninstall::take_turn(&flags.state_dir, process.wait()).await?;
         process.insist(|| policy::check_crd(client)).await;
         let needed = rights::to_enforce();
         process.insist(|| preflight::rights(client, &needed)).await;
-        anyhow::Ok(turn)
     };
-    let Some(_turn) = shutdown.run_until_cancelled(prepare).await.transpose()? else { return Ok(()) };
+    if shutdown.run_until_cancelled(prepare).await.is_none() {
+        return Ok(());
+    }
 
     let status = StatusWriter::new(flags, process);
     let pods = Arc::new(PodWatcher::new());
@@ -82,7 +100,8 @@ pub(crate) async fn run(flags: &Flags, clock: Clock) -> Result<()> {
                 metrics,
             );
             let sweep = || findings::sweep(flags, process, manager.catalog());
-            tokio::join!(status.run(process), status::lead(flags, process, &status, sweep), reports);
+            let lead = status::lead(flags, process, &status, &pods, removal, sweep);
+            tokio::join!(status.run(process), lead, reports);
             anyhow::Ok(())
         };
         tokio::try_join!(enforce, outputs).map(drop)

@@ -16,11 +16,11 @@ use serde_json::json;
 use tokio::time::{Instant, sleep, timeout_at};
 use tracing::info;
 
-use crate::PROGRAM;
 use crate::flags::Flags;
+use crate::{PROGRAM, removal};
 
 const LOCK: &str = "lock";
-/// The part of the state folder that [`crate::policy`] fills.
+/// The part of `--state-dir` and of `--data-dir` that [`crate::policy`] fills.
 pub(crate) const POLICIES: &str = "policies";
 const POLL: Duration = Duration::from_millis(250);
 /// How long after `--timeout` status may still be cleared. The chart's Job has 30 s more than that.
@@ -85,10 +85,20 @@ pub(crate) async fn take_turn(state: &Path, mut wait: Wait) -> Result<File> {
 
 async fn cleanup(flags: &Flags, process: &Process) -> Result<()> {
     let _turn = take_turn(&flags.state_dir, process.wait()).await?;
+    lift(flags)
+}
+
+/// Lifts every rule on this node, and removes what was saved. The caller must have [its turn](take_turn).
+pub(crate) fn lift(flags: &Flags) -> Result<()> {
     enforcer::cleanup(&flags.pin_dir)?;
-    let saved = flags.state_dir.join(POLICIES);
-    if saved.exists() {
-        fs::remove_dir_all(&saved).with_context(|| format!("cannot remove {}", saved.display()))?;
+    for saved in [flags.state_dir.join(POLICIES), flags.data_dir().join(POLICIES)] {
+        if saved.exists() {
+            fs::remove_dir_all(&saved).with_context(|| format!("cannot remove {}", saved.display()))?;
+        }
+    }
+    let marker = flags.state_dir.join(removal::MARKER);
+    if marker.exists() {
+        fs::remove_file(&marker).with_context(|| format!("cannot remove {}", marker.display()))?;
     }
     info!("no rule is in force on this node");
     Ok(())

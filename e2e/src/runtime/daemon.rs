@@ -4,11 +4,11 @@ use std::fs;
 use std::ops::Deref;
 use std::path::{Path, PathBuf};
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
 use serde_json::json;
 
-use super::{PROGRAM, node};
-use crate::{ControlPlane, Program, Proxy, binaries, manifests, sandbox};
+use super::{CANNOT_ENFORCE, PROGRAM, node};
+use crate::{ControlPlane, Program, Proxy, binaries, eventually, manifests, sandbox};
 
 /// A running runtime-policy-daemon. It is killed when it or its control plane is dropped.
 pub struct Daemon<'a> {
@@ -29,7 +29,7 @@ impl<'a> Daemon<'a> {
     /// Its roles. Each ClusterRole is named `e2e-runtime-PART`.
     pub const RBAC: &'static str = include_str!("../../manifests/runtime-policy-daemon-rbac.yaml");
 
-    /// Starts the daemon of `node` in an existing `namespace`, and waits until it is ready. It creates the Node.
+    /// Starts the daemon of `node` in an existing `namespace`, and waits until it has started. It creates the Node.
     pub async fn start(plane: &'a ControlPlane, namespace: &str, node: &str, args: &[&str]) -> Result<Self> {
         Self::on(plane, namespace, node).args(args).start().await
     }
@@ -43,8 +43,18 @@ impl<'a> Daemon<'a> {
     /// Starts it again with the same flags and state folder, once it has been killed or terminated.
     pub async fn restart(&self) -> Result<Self> {
         let daemon = self.launch.spawn_with(self.state_dir.clone()).await?;
-        daemon.wait_until_ready().await?;
+        daemon.wait_until_started().await?;
         Ok(daemon)
+    }
+
+    /// Waits until nothing keeps it unready but the lack of a kernel. Up to 0.2.0 such a daemon was Ready.
+    async fn wait_until_started(&self) -> Result<()> {
+        let started = eventually("the daemon has started", || async {
+            let (status, body) = self.readyz().await?;
+            ensure!(status == 200 || body.starts_with(CANNOT_ENFORCE), "/readyz answers {status}: {body}");
+            Ok(())
+        });
+        self.explain(started.await)
     }
 
     /// Its `--state-dir`.
@@ -81,10 +91,10 @@ impl<'a> Launch<'a> {
         Self { url: proxy.url().to_owned(), ..self }
     }
 
-    /// Starts it with a new state folder, and waits until it is ready.
+    /// Starts it with a new state folder, and waits until it has started.
     pub async fn start(&self) -> Result<Daemon<'a>> {
         let daemon = self.spawn().await?;
-        daemon.wait_until_ready().await?;
+        daemon.wait_until_started().await?;
         Ok(daemon)
     }
 

@@ -2,7 +2,7 @@
 //! daemons of other nodes.
 //!
 //! A [`Daemon`] gets empty folders in place of the cgroups and the bpf file system. So it needs no root, never
-//! touches the kernel, and reports that it can enforce nothing.
+//! touches the kernel, reports that it can enforce nothing, and is never Ready.
 
 mod daemon;
 mod objects;
@@ -19,6 +19,9 @@ use crate::{ControlPlane, binaries};
 
 /// The program's name, which is also that of its DaemonSet and its election Lease.
 pub const PROGRAM: &str = "runtime-policy-daemon";
+
+/// How `/readyz` starts when all that a daemon lacks is a kernel that takes its programs.
+pub const CANNOT_ENFORCE: &str = "nothing can be enforced";
 
 /// The output of `runtime-policy-daemon crds`.
 pub async fn crds() -> Result<String> {

@@ -52,6 +52,11 @@ impl Program {
         })
         .await
     }
+
+    /// Whether a rule or a variable calls `http.get` or `resource`.
+    pub(crate) fn fetches(&self) -> bool {
+        self.fetches
+    }
 }
 
 #[derive(Clone)]

@@ -6,6 +6,7 @@ use std::os::fd::{BorrowedFd, OwnedFd};
 use std::time::Duration;
 
 use anyhow::{Context, Result};
+use common::process::Wait;
 use enforcer::{Behavior, Enforcer, Options};
 use tokio::io::Interest;
 use tokio::io::unix::AsyncFd;
@@ -23,6 +24,7 @@ pub(super) struct Kernel {
     first_backoff: Duration,
     backoff: Duration,
     next_try: Instant,
+    readiness: Wait,
 }
 
 struct Loaded {
@@ -38,9 +40,9 @@ pub(super) enum News {
 }
 
 impl Kernel {
-    pub(super) fn new(options: Options, backoff: Duration) -> Self {
+    pub(super) fn new(options: Options, backoff: Duration, readiness: Wait) -> Self {
         let state = Err(("InitializationFailed", "it has not started".to_owned()));
-        Self { options, state, first_backoff: backoff, backoff, next_try: Instant::now() }
+        Self { options, state, first_backoff: backoff, backoff, next_try: Instant::now(), readiness }
     }
 
     pub(super) fn enforcer(&mut self) -> Option<&mut Enforcer> {
@@ -88,6 +90,7 @@ impl Kernel {
             (Some(why), Ok(_)) => warn!("exec and open cannot be enforced: {why}"),
             (Some(why), Err(_)) => warn!("nothing can be enforced: {why}"),
         }
+        self.update_readiness();
         self.next_try = Instant::now() + self.backoff;
         self.backoff = LONGEST_BACKOFF.min(self.backoff * 2).max(self.first_backoff);
         true
@@ -98,6 +101,15 @@ impl Kernel {
         warn!("{error:#}");
         (self.state, self.backoff) = (Err(("ReaderFailed", format!("{error:#}"))), self.first_backoff);
         self.next_try = Instant::now() + self.backoff;
+        self.update_readiness();
+    }
+
+    /// A node that lacks only LSM is Ready, since many kernels do. The policies that need it say so.
+    fn update_readiness(&mut self) {
+        match &self.state {
+            Ok(_) => self.readiness.clear(),
+            Err((_, why)) => self.readiness.fall_back(format!("nothing can be enforced: {why}")),
+        }
     }
 
     /// After `Hits`, the caller must read until there are none.

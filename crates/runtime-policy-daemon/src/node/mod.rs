@@ -60,12 +60,13 @@ pub(crate) async fn run(flags: &Flags, process: &Process, links: Links, unready:
         SearchPath::new(&flags.cluster_domain, &std::fs::read_to_string(RESOLV_CONF).unwrap_or_default());
     let (backoff, observe_interval) = (flags.source_restart_backoff, flags.observe_interval);
     let (clock, pulse, shutdown) = (process.clock.clone(), process.pulse(), process.shutdown.clone());
+    let readiness = process.wait();
     let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
     let (done, ended) = oneshot::channel();
     let work = async move || {
         let Links { policies, pods, status, observations, metrics } = links;
         let attribution = Attribution::new(observations, metrics.clone(), clock);
-        let (kernel, roster) = (Kernel::new(options, backoff), Roster::default());
+        let (kernel, roster) = (Kernel::new(options, backoff, readiness), Roster::default());
         let mut node = Node {
             policies,
             pods,

@@ -95,7 +95,7 @@ pub(super) fn applied(setback: Option<&Setback>, in_force: Option<&Version>) -> 
 pub(super) fn note_unsaved(applied: &mut Condition, why: &str) {
     let why = clean(why, MAX_VALUE_BYTES);
     let note =
-        format!("the rules cannot be saved in --state-dir, so a restart of the daemon may lose them: {why}");
+        format!("the rules cannot be saved on the node, so a restart or a reboot may lose them: {why}");
     applied.message = match std::mem::take(&mut applied.message) {
         fault if fault.is_empty() => note,
         fault => format!("{}; {note}", common::shorten(fault, MAX_MESSAGE_BYTES - note.len() - 2)),

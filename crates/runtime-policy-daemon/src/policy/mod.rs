@@ -94,7 +94,10 @@ impl RuntimePolicyMgr {
         let context = Arc::new(Context {
             engine: Engine::new(Arc::new(client.clone()), flags.cel_http_allow.clone()),
             services,
-            store: Store(flags.state_dir.join(uninstall::POLICIES)),
+            store: Store::new(
+                flags.state_dir.join(uninstall::POLICIES),
+                flags.data_dir().join(uninstall::POLICIES),
+            ),
             cluster_domain: flags.cluster_domain.clone(),
         });
         let changed = Arc::<Notify>::default();
@@ -105,8 +108,8 @@ impl RuntimePolicyMgr {
             }
         });
         let (keepers, policies, catalog, is_synced) = Default::default();
-        // Rules that could not be saved are in the kernel all the same.
-        let is_fresh = is_empty(&context.store.0) && is_empty(&flags.pin_dir);
+        // Rules that could not be saved are in the kernel all the same. The durable copies say nothing about it.
+        let is_fresh = is_empty(&context.store.volatile) && is_empty(&flags.pin_dir);
         Arc::new(Self {
             client,
             status,

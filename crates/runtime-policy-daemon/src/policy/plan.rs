@@ -14,6 +14,8 @@ use crate::expression::{CompileError, Filter, Program, Source};
 
 /// Every node runs the expressions, and so asks the feeds, this often at most.
 const SHORTEST_INTERVAL: Duration = Duration::from_secs(5);
+/// For a policy that reads a feed or an object. With the fifth that each node may add, this is 5 minutes.
+const DEFAULT_INTERVAL: Duration = Duration::from_secs(250);
 
 pub(super) struct Plan {
     pub(super) spec: Arc<RuntimePolicySpec>,
@@ -73,8 +75,10 @@ impl Plan {
         let source =
             |place: Place| Source { path: place.path("expression"), text: place.list.expression.clone() };
         let rules: Vec<_> = expressions(&spec).map(source).collect();
-        let interval = interval.filter(|_| !rules.is_empty());
+        let has_rules = !rules.is_empty();
         let program = Program::compile(variables, rules).await?;
+        let takes_default = spec.evaluation_interval.is_none() && program.fetches();
+        let interval = if takes_default { Some(DEFAULT_INTERVAL) } else { interval }.filter(|_| has_rules);
         let filter = if tests.is_empty() { None } else { Some(Filter::compile(tests).await?) };
         Ok(Self { spec, pod_selector, namespace_selector, interval, program, filter })
     }

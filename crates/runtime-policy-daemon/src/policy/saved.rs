@@ -1,15 +1,20 @@
 //! What is in force, in a file for each policy, so that a restart needs neither a good spec nor a working feed.
+//!
+//! The file in `--state-dir` is in memory, and goes with the kernel's rules at a reboot. Its copy in `--data-dir` is
+//! on disk. The copy has no Service addresses: they change too often for a disk, and after a reboot they may be
+//! another pod's.
 
 use std::borrow::Cow;
 use std::collections::BTreeSet;
-use std::fs::{self, DirBuilder};
-use std::io::ErrorKind;
+use std::fs::{self, DirBuilder, File};
+use std::io::{self, ErrorKind, Write};
 use std::os::unix::fs::DirBuilderExt;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
 use api::runtime::RuntimePolicySpec;
 use serde::{Deserialize, Serialize};
+use tokio::sync::Mutex;
 use tracing::warn;
 
 use super::services::Addresses;
@@ -27,55 +32,102 @@ pub(super) struct Saved<'a> {
     pub(super) addresses: Cow<'a, Addresses>,
 }
 
-/// The folder.
-pub(super) struct Store(pub(super) PathBuf);
+pub(super) struct Store {
+    pub(super) volatile: PathBuf,
+    pub(super) durable: PathBuf,
+    /// Held while a copy is written, so that many policies do not each take a thread and a buffer.
+    disk: Mutex<()>,
+}
 
 impl Store {
-    fn file(&self, uid: &str) -> PathBuf {
-        self.0.join(format!("{}.json", uid.replace(|c: char| !c.is_ascii_alphanumeric(), "-")))
+    pub(super) fn new(volatile: PathBuf, durable: PathBuf) -> Self {
+        Self { volatile, durable, disk: Mutex::default() }
     }
 
+    /// The volatile file and the durable one.
+    fn files(&self, uid: &str) -> [PathBuf; 2] {
+        let name = format!("{}.json", uid.replace(|c: char| !c.is_ascii_alphanumeric(), "-"));
+        [self.volatile.join(&name), self.durable.join(&name)]
+    }
+
+    /// The volatile file comes first: it has the addresses, and a daemon of an earlier version writes only that.
     pub(super) fn load(&self, uid: &str) -> Option<Saved<'static>> {
-        let file = self.file(uid);
-        let read = || -> Result<_> {
-            let saved: Saved = match fs::read(&file) {
-                Err(error) if error.kind() == ErrorKind::NotFound => return Ok(None),
-                bytes => serde_json::from_slice(&bytes?).ok().context("it is damaged")?,
-            };
-            ensure!(saved.format == FORMAT, "it has format {}, and this daemon reads {FORMAT}", saved.format);
-            Ok(Some(saved))
-        };
-        read().inspect_err(|error| warn!("ignoring {}: {error:#}", file.display())).ok()?
+        let load =
+            |file: &PathBuf| read(file).inspect_err(|error| warn!("ignoring {}: {error:#}", file.display()));
+        self.files(uid).iter().find_map(|file| load(file).ok()?)
     }
 
-    /// Replaces the file in one step. It need not outlast the kernel's rules, so it is not flushed to disk.
-    pub(super) fn save(&self, uid: &str, version: &Version, addresses: &Addresses) -> Result<()> {
-        let saved = Saved {
-            format: FORMAT,
-            generation: version.generation,
-            spec: Cow::Borrowed(&version.plan.spec),
-            lists: Cow::Borrowed(&version.lists),
-            addresses: Cow::Borrowed(addresses),
-        };
-        let (file, bytes) = (self.file(uid), serde_json::to_vec(&saved)?);
-        let draft = file.with_extension("new");
-        let write = || {
-            DirBuilder::new().recursive(true).mode(0o700).create(&self.0)?;
-            fs::write(&draft, bytes).and_then(|()| fs::rename(&draft, &file)).inspect_err(|_| remove(&draft))
-        };
-        write().with_context(|| format!("cannot write {}", file.display()))
+    /// Writes each file whose content has changed, even if the other cannot be written.
+    pub(super) async fn save(&self, uid: &str, version: &Version, addresses: &Addresses) -> Result<()> {
+        let [volatile, durable] = self.files(uid);
+        let in_memory = self.save_volatile(uid, version, addresses);
+        let _disk = self.disk.lock().await;
+        let bytes = serialize(version, &Addresses::default())?;
+        // A flush can take seconds, and this thread also answers the probes.
+        tokio::task::spawn_blocking(move || replace(&durable, &bytes)).await??;
+        // An older volatile file would hide the copy that was just written.
+        in_memory.inspect_err(|_| remove(&volatile))
+    }
+
+    /// This is enough when only the addresses have changed.
+    pub(super) fn save_volatile(&self, uid: &str, version: &Version, addresses: &Addresses) -> Result<()> {
+        let [volatile, _] = self.files(uid);
+        replace(&volatile, &serialize(version, addresses)?)
     }
 
     pub(super) fn remove(&self, uid: &str) {
-        remove(&self.file(uid));
+        self.files(uid).iter().for_each(|file| remove(file));
     }
 
     /// Removes what policies that are gone, and interrupted writes, have left.
     pub(super) fn remove_all_but(&self, uids: &BTreeSet<String>) {
-        let kept: BTreeSet<_> = uids.iter().map(|uid| self.file(uid)).collect();
-        let files = fs::read_dir(&self.0).into_iter().flatten().flatten().map(|entry| entry.path());
-        files.filter(|file| !kept.contains(file)).for_each(|file| remove(&file));
+        let kept: BTreeSet<_> = uids.iter().flat_map(|uid| self.files(uid)).collect();
+        for directory in [&self.volatile, &self.durable] {
+            let files = fs::read_dir(directory).into_iter().flatten().flatten().map(|entry| entry.path());
+            files.filter(|file| !kept.contains(file)).for_each(|file| remove(&file));
+        }
     }
+}
+
+fn serialize(version: &Version, addresses: &Addresses) -> serde_json::Result<Vec<u8>> {
+    serde_json::to_vec(&Saved {
+        format: FORMAT,
+        generation: version.generation,
+        spec: Cow::Borrowed(&version.plan.spec),
+        lists: Cow::Borrowed(&version.lists),
+        addresses: Cow::Borrowed(addresses),
+    })
+}
+
+fn read(file: &Path) -> Result<Option<Saved<'static>>> {
+    let saved: Saved = match fs::read(file) {
+        Err(error) if error.kind() == ErrorKind::NotFound => return Ok(None),
+        bytes => serde_json::from_slice(&bytes?).ok().context("it is damaged")?,
+    };
+    ensure!(saved.format == FORMAT, "it has format {}, and this daemon reads {FORMAT}", saved.format);
+    Ok(Some(saved))
+}
+
+/// Gives a file new content in one step, which a loss of power cannot undo. Equal content is left alone.
+fn replace(file: &Path, bytes: &[u8]) -> Result<()> {
+    if fs::read(file).is_ok_and(|stored| stored == bytes) {
+        return Ok(());
+    }
+    let draft = file.with_extension("new");
+    let write = || -> io::Result<()> {
+        let directory = file.parent().ok_or(ErrorKind::InvalidInput)?;
+        let is_new_directory = !directory.is_dir();
+        DirBuilder::new().recursive(true).mode(0o700).create(directory)?;
+        let mut output = File::create(&draft)?;
+        output.write_all(bytes)?;
+        output.sync_all()?;
+        fs::rename(&draft, file)?;
+        let mut changed_directories = directory.ancestors().take(if is_new_directory { 2 } else { 1 });
+        changed_directories.try_for_each(|directory| File::open(directory)?.sync_all())
+    };
+    write()
+        .inspect_err(|_| drop(fs::remove_file(&draft)))
+        .with_context(|| format!("cannot write {}", file.display()))
 }
 
 fn remove(file: &Path) {

@@ -22,6 +22,8 @@ use k8s_openapi::api::core::v1::Node;
 pub(crate) use self::writer::{PolicyEvent, StatusWriter};
 use crate::PROGRAM;
 use crate::flags::Flags;
+use crate::pods::PodWatcher;
+use crate::removal::RemovalWatcher;
 
 /// The election and the leader's work, with `other_work` beside it, until shutdown. Through it `writer` learns the
 /// cluster's size.
@@ -29,11 +31,14 @@ pub(crate) async fn lead<F: Future<Output = ()>>(
     flags: &Flags,
     process: &Process,
     writer: &StatusWriter,
+    pods: &PodWatcher,
+    removal: &RemovalWatcher,
     other_work: impl Fn() -> F,
 ) {
+    let gauge = leader::AppliedGauge::register(&mut common::lock(&process.registry));
     let term = || async {
-        let work = futures::future::join(leader::run(flags, process, &writer.nodes), other_work());
-        process.shutdown.run_until_cancelled(work).await;
+        let write_status = leader::run(flags, process, &writer.nodes, pods, removal.subscribe(), &gauge);
+        tokio::join!(write_status, process.shutdown.run_until_cancelled(other_work()));
     };
     lease::lead_among(process, Some(PROGRAM), &writer.nodes, term).await;
 }

@@ -16,6 +16,8 @@ pub(super) const ENFORCEMENT: &str = "EnforcementAvailable";
 pub(super) const OBSERVATION: &str = "ObservationAvailable";
 pub(super) const PODS_MATCHED: &str = "PodsMatched";
 pub(super) const TARGETS_VALID: &str = "TargetsValid";
+/// The conditions that are false while some of a policy's values are not in force.
+pub(super) const VALIDITY: [&str; 3] = [TARGETS_VALID, "ExecRulesValid", "OpenRulesValid"];
 
 const VERSION: &str = "v1:";
 /// All of an object's annotations may take 256 KiB. This is room for several thousand policies.

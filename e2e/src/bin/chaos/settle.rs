@@ -91,7 +91,9 @@ async fn is_done(stage: &Stage<'_>) -> Result<()> {
     let client = &stage.client;
     for seat in stage.fleet.seats() {
         let (status, body) = seat.process()?.readyz().await?;
-        ensure!(status == 200, "{} is unready: {body}", seat.name);
+        let lacks_kernel = stage.traffic.as_ref().is_some_and(|it| !it.is_in_lab())
+            && body.starts_with(e2e::runtime::CANNOT_ENFORCE);
+        ensure!(status == 200 || lacks_kernel, "{} is unready: {body}", seat.name);
     }
     let issuer = objects::cluster_issuers(client).get(ISSUER).await?.data["status"].take();
     for certificate in objects::certificates(client, SHOP).list(&ListParams::default()).await? {

@@ -52,6 +52,11 @@ impl Traffic {
         Ok(Self { flags, cgroups: is_in_lab.then_some(cgroups), senders: RefCell::default() })
     }
 
+    /// Elsewhere the daemon has no cgroups and no pins.
+    pub(crate) fn is_in_lab(&self) -> bool {
+        self.cgroups.is_some()
+    }
+
     pub(crate) async fn revise_policy(&self, stage: &Stage<'_>, round: u64) -> Result<()> {
         stage.apply(&policy(POLICY, &[DENIED, &network(round)])).await.map(drop)
     }

@@ -76,6 +76,10 @@ async fn its_rights_are_those_tested_and_extra_rules_only_read() -> Result<()> {
             "{parts}"
         );
         assert_eq!(rules(first(&objects, "Role")), part("home"));
+        for kind in ["ServiceAccount", "ClusterRole", "ClusterRoleBinding", "Role", "RoleBinding"] {
+            let wave = &first(&objects, kind)["metadata"]["annotations"]["argocd.argoproj.io/sync-wave"];
+            assert_eq!(wave, "-1", "Argo CD must delete the {kind} after the DaemonSet");
+        }
     }
 
     let mut rule = json!({ "apiGroups": [""], "resources": ["configmaps"], "resourceNames": ["007"] });

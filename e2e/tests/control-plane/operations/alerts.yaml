@@ -187,6 +187,26 @@ KubetrustRuntimeDaemonDown:
       given:
         'up{job="runtime-policy-daemon"}': '1x20'
         'up{job="another"}': '0x20'
+KubetrustRuntimeStatusStale:
+  fires:
+    - {at: 10m, given: {'kubetrust_leader{job="runtime-policy-daemon", pod="a"}': '0x20'}}
+    - {at: 10m, given: {'kubetrust_leader{job="another"}': '1x20'}}
+  quiet:
+    - at: 20m
+      given:
+        'kubetrust_leader{job="runtime-policy-daemon", pod="a"}': '0x20'
+        'kubetrust_leader{job="runtime-policy-daemon", pod="b"}': '1x20'
+KubetrustRuntimePolicyNotApplied:
+  fires:
+    - {at: 10m, given: {'nirmata_runtime_policy_applied{policy="db", reason="UnresolvedServices"}': '0x20'}}
+    - {at: 10m, given: {'nirmata_runtime_policy_applied{policy="db", reason="CompileFailed"}': '0x20'}}
+    - {at: 10m, given: {'nirmata_runtime_policy_applied{policy="db", reason="EnforcementUnavailable"}': '0x20'}}
+    - {at: 10m, given: {'nirmata_runtime_policy_applied{policy="db", reason="DaemonNotReady"}': '0x20'}}
+  quiet:
+    - {at: 9m, given: {'nirmata_runtime_policy_applied{policy="db", reason="CompileFailed"}': '0x20'}}
+    - {at: 20m, given: {'nirmata_runtime_policy_applied{policy="db", reason="Enforcing"}': '1x20'}}
+    - {at: 20m, given: {'nirmata_runtime_policy_applied{policy="db", reason="NoMatchingPods"}': '0x20'}}
+    - {at: 20m, given: {'nirmata_runtime_policy_applied{policy="db", reason="OnlyExemptPods"}': '0x20'}}
 KubetrustRuntimeCannotEnforce:
   fires:
     - {at: 10m, given: {'nirmata_runtime_source_available{source="egress-observe"}': '0x20'}}

@@ -98,8 +98,17 @@ async fn lua_maps_conditions_to_health() -> Result<()> {
         (POLICY, "Applied=False/NoMatchingPods", "Healthy"),
         (POLICY, "Applied=Unknown/NodesNotReported", "Progressing"),
         (POLICY, "Applied=False/CompileFailed", "Degraded"),
-        (POLICY, "TargetsValid=False/UnresolvedServices Applied=True/Enforcing", "Healthy"),
-        (POLICY, "Applied=True/Enforcing ExecRulesValid=False/UnsupportedPaths", "Degraded"),
+        (POLICY, "Applied=False/OnlyExemptPods", "Healthy"),
+        (POLICY, "Applied=Unknown/DaemonNotReady", "Progressing"),
+        (POLICY, "TargetsValid=False/UnresolvedServices Applied=False/UnresolvedServices", "Healthy"),
+        (
+            POLICY,
+            "Applied=False/UnresolvedServices EnforcementAvailable=False/EnforcementUnavailable",
+            "Degraded",
+        ),
+        (POLICY, "Applied=False/UnsupportedPaths", "Degraded"),
+        (POLICY, "Applied=False/EnforcementUnavailable", "Degraded"),
+        (POLICY, "Applied=False/DaemonSetDeleted", "Degraded"),
     ] {
         let condition = |it: &str| {
             let parts: Vec<_> = it.split(['=', '/']).collect();

@@ -1,6 +1,7 @@
 //! runtime-policy-daemon. Every daemon sees every policy, so a test that runs one has a control plane to itself.
 
 mod policies;
+mod removal;
 mod reports;
 mod status;
 mod uninstall;

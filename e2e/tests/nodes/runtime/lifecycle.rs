@@ -188,3 +188,86 @@ async fn uninstalling_leaves_no_pin_with_hooks_or_without() -> Result<()> {
     .await?;
     pods.kubectl(&format!("get crd/reports.openreports.io rpol/{}", pods.namespace)).await.map(drop)
 }
+
+#[tokio::test]
+async fn removal_without_hooks_lifts_the_rules_and_a_deleted_pod_does_not() -> Result<()> {
+    let lab = Lab::alone().await?;
+    let pods = lab.pods("kubetrust-test-no-hooks").await?;
+    let server = block_on_both_nodes(&lab, &pods).await?;
+    *IS_INSTALLED.lock().await = false;
+    let kubectl = async |line: &str| lab.kubectl_in(NAMESPACE, line).await.map(drop);
+    let await_pins = async |want: [bool; 2]| {
+        eventually(&format!("the nodes have pins: {want:?}"), || async {
+            ensure!(pins()? == want, "they have {:?}", pins());
+            Ok(())
+        })
+        .await
+    };
+    let on_disk = |node| on_node(node, "/var/lib/kubetrust/runtime-policy-daemon/policies");
+    let pin_directories =
+        || NODES.map(|node| fs::metadata(on_node(node, "/sys/fs/bpf/kubetrust").unwrap()).unwrap().ino());
+
+    let before = pin_directories();
+    kubectl("delete pods --all").await?;
+    kubectl(&format!("rollout status daemonset/{PROGRAM} --timeout=3m")).await?;
+    assert_eq!(pin_directories(), before);
+    assert!(on_disk(NODES[1])?.read_dir()?.next().is_some());
+
+    kubectl("label node node2 kubetrust.io/runtime-policy=disabled").await?;
+    let left_out = async {
+        await_pins([true, false]).await?;
+        pods.reaches(NODES[1], &server).await?;
+        runtime::await_condition(&lab.client, pods.namespace, "Applied", "NodesNotCovered").await
+    };
+    let left_out = left_out.await;
+    kubectl("label node node2 kubetrust.io/runtime-policy-").await?;
+    left_out?;
+    lab.applied(pods.namespace, "Enforcing").await?;
+
+    // As Argo CD does.
+    kubectl(&format!("delete daemonset {PROGRAM} --cascade=foreground")).await?;
+    await_pins([false, false]).await?;
+    runtime::await_condition(&lab.client, pods.namespace, "Applied", "DaemonSetDeleted").await?;
+
+    // As `kubectl delete -f` does: the account and its permissions go first.
+    lab.install_with(PROGRAM, "").await?;
+    lab.applied(pods.namespace, "Enforcing").await?;
+    assert_eq!(pins()?, [true, true]);
+    let kinds = "serviceaccounts,clusterroles,clusterrolebindings,roles,rolebindings,daemonsets";
+    kubectl(&format!("delete {kinds} --selector app.kubernetes.io/name={PROGRAM}")).await?;
+    await_pins([false, false]).await?;
+    for node in NODES {
+        pods.reaches(node, &server).await?;
+        eventually("the saved rules are removed", || async {
+            ensure!(!on_disk(node)?.exists());
+            Ok(())
+        })
+        .await?;
+    }
+    lab.delete_policy(pods.namespace).await
+}
+
+#[tokio::test]
+async fn a_daemon_that_can_enforce_nothing_is_unready_until_its_node_is_repaired() -> Result<()> {
+    let lab = Lab::alone().await?;
+    let pods = lab.pods("kubetrust-test-unready").await?;
+    block_on_both_nodes(&lab, &pods).await?;
+    *IS_INSTALLED.lock().await = false;
+    // The pins' path leads into the bpf file system only once this link exists.
+    let link = "/run/kubetrust/runtime-policy-daemon/bpf";
+    std::os::unix::fs::symlink("/sys/fs/bpf", on_node(NODES[1], link)?)?;
+    let values = format!("--set maxUnavailable=2,extraArgs={{--pin-dir={link}/kubetrust}}");
+    let upgrade = format!("upgrade {PROGRAM} --reuse-values {values}");
+    lab.run_in(NAMESPACE, "helm", &upgrade, &[&e2e::site::chart(PROGRAM)]).await?;
+
+    let applied =
+        runtime::await_condition(&lab.client, pods.namespace, "Applied", "EnforcementUnavailable").await?;
+    assert!(applied["message"].as_str().unwrap().starts_with("node1: "), "{applied}");
+    assert_eq!(daemon(&lab, "ready").await?, "false");
+
+    std::os::unix::fs::symlink("/sys/fs/bpf", on_node(NODES[0], link)?)?;
+    lab.kubectl_in(NAMESPACE, &format!("rollout status daemonset/{PROGRAM} --timeout=3m")).await?;
+    lab.applied(pods.namespace, "Enforcing").await?;
+    assert_eq!(daemon(&lab, "restartCount").await?, "0");
+    lab.delete_policy(pods.namespace).await
+}

@@ -165,10 +165,12 @@ async fn every_example_compiles_and_evaluates() -> Result<()> {
     assert_eq!(policies.len(), 5);
 
     for name in policies.iter().map(ResourceExt::name_any) {
-        eventually(&format!("{name} waits only for pods, or for LSM"), || async {
+        eventually(&format!("{name} waits only for its pods or Services, or for LSM"), || async {
             let applied = runtime::condition(&lab.client, &name, "Applied").await?;
             let lacks_lsm = name == "ledger-files" && applied["reason"] == "EnforcementUnavailable";
-            ensure!(applied["reason"] == "NoMatchingPods" || lacks_lsm, "{applied}");
+            let names_services = ["storefront-limits", "checkout-egress"].contains(&name.as_str());
+            let want = if names_services { "UnresolvedServices" } else { "NoMatchingPods" };
+            ensure!(applied["reason"] == want || lacks_lsm, "{applied}");
             Ok(())
         })
         .await?;

@@ -211,7 +211,13 @@ impl Selection<'_> {
             Some(fault) => (false, unavailable, fault),
             None => (true, available, note.to_owned()),
         };
-        let matched = if selected.is_empty() { "NoMatchingPods" } else { "PodsMatched" };
+        let matched = if selected.is_empty() {
+            "NoMatchingPods"
+        } else if is_exempting && selected.iter().all(|it| it.exempt) {
+            "OnlyExemptPods"
+        } else {
+            "PodsMatched"
+        };
         [
             Condition { kind: available, holds, reason, message },
             Condition {

@@ -74,11 +74,9 @@ pub(super) async fn run(
         restored = restore(&context, &first) => restored,
         _ = stored.wait_for(Option::is_none) => None,
     };
-    // Nobody listens once the manager has stopped.
-    let settle = |standing: &mut Standing| drop(standing.settle().map(|it| news.send(it)));
     if let Some((version, addresses)) = restored {
         standing.restore(version, addresses);
-        settle(&mut standing);
+        settle(&mut standing, &news).await;
     }
     let (attempts, refreshes) = Default::default();
     let attempt = pending().boxed();
@@ -109,8 +107,13 @@ pub(super) async fn run(
             () = keeper.standing.services_changed() => {}
             () = rest(SAVE_RETRY), if keeper.standing.is_unsaved() => {}
         }
-        settle(&mut keeper.standing);
+        settle(&mut keeper.standing, &news).await;
     }
+}
+
+async fn settle(standing: &mut Standing, news: &mpsc::UnboundedSender<News>) {
+    // Nobody listens once the manager has stopped.
+    drop(standing.settle().await.map(|it| news.send(it)));
 }
 
 impl Keeper {

@@ -101,14 +101,15 @@ impl Standing {
     }
 
     /// Brings the file and the published rules up to date. `None` while there is something to wait for.
-    pub(super) fn settle(&mut self) -> Option<News> {
+    pub(super) async fn settle(&mut self) -> Option<News> {
         let started = Instant::now();
         let update = self.services.update(self.version.as_ref(), self.is_stale, &self.context.cluster_domain);
         if update == Update::Pending {
             return None;
         }
+        let only_addresses = !self.is_stale && !self.is_unsaved();
         self.is_stale |= update == Update::Changed;
-        self.save();
+        self.save(only_addresses).await;
         self.publish();
         self.services.pause_after(started);
         let report = self.is_judged.then(|| self.report());
@@ -116,11 +117,16 @@ impl Standing {
         (report.is_some() || in_force.is_some()).then_some(News { uid, in_force, report })
     }
 
-    fn save(&mut self) {
+    async fn save(&mut self, only_addresses: bool) {
         let Some(version) = self.version.as_ref().filter(|_| self.is_stale || self.is_unsaved()) else {
             return;
         };
-        let outcome = self.context.store.save(&self.stored.uid, version, &self.services.addresses);
+        let (store, uid, addresses) = (&self.context.store, &self.stored.uid, &self.services.addresses);
+        let outcome = if only_addresses {
+            store.save_volatile(uid, version, addresses)
+        } else {
+            store.save(uid, version, addresses).await
+        };
         if let (Err(error), false) = (&outcome, self.is_unsaved()) {
             warn!(policy = self.stored.name, "a restart may lose the last good rules: {error:#}");
         }

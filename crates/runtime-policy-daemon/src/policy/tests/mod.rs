@@ -2,6 +2,7 @@
 
 mod compiling;
 mod evaluating;
+mod rebooting;
 mod released;
 mod restarting;
 mod services;
@@ -94,11 +95,11 @@ impl Node {
     }
 
     fn store(&self) -> Store {
-        Store(self.folder.path().join("policies"))
+        Store::new(self.folder.path().join("policies"), self.folder.path().join("data"))
     }
 
     fn file(&self) -> std::path::PathBuf {
-        self.store().0.join("u-1.json")
+        self.store().volatile.join("u-1.json")
     }
 
     fn start(&self, generation: i64, spec: &Value) -> Run {

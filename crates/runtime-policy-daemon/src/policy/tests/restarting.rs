@@ -74,6 +74,7 @@ async fn a_file_that_cannot_be_used_is_ignored_and_replaced() {
         let (node, spec) = stopped().await;
         let damaged = damage(fs::read_to_string(node.file()).unwrap());
         fs::write(node.file(), &damaged).unwrap();
+        fs::write(node.store().durable.join("u-1.json"), &damaged).unwrap();
         node.start(1, &spec).next().await.assert_denies(&["10.9.0.1"]);
         assert_eq!(*node.store().load("u-1").unwrap().lists, [None]);
     }
@@ -82,14 +83,14 @@ async fn a_file_that_cannot_be_used_is_ignored_and_replaced() {
 #[tokio::test]
 async fn rules_that_cannot_be_saved_apply_and_are_saved_later() {
     let node = Node::new();
-    fs::write(node.store().0, "a file in the folder's place").unwrap();
+    fs::write(node.store().volatile, "a file in the folder's place").unwrap();
     let mut run = node.start(1, &denying(&["10.9.0.1"], ""));
     let unsaved = run.next().await;
     unsaved.assert_denies(&["10.9.0.1"]);
     assert!(unsaved.assert_says("Applied", "Evaluated", &["cannot be saved", "os error"]).holds);
     let broken = run.edit(2, &denying(&["nonsense"], "")).await;
     broken.assert_says("Applied", "CompileFailed", &["nonsense", "cannot be saved"]);
-    fs::remove_file(node.store().0).unwrap();
+    fs::remove_file(node.store().volatile).unwrap();
     assert!(!run.after(13).await.assert_says("Applied", "CompileFailed", &[]).message.contains("saved"));
     assert!(node.store().load("u-1").is_some());
 }
@@ -98,9 +99,9 @@ async fn rules_that_cannot_be_saved_apply_and_are_saved_later() {
 async fn only_the_files_of_existing_policies_stay() {
     let (node, _) = stopped().await;
     for name in ["u-1.new", "u-2.json"] {
-        fs::write(node.store().0.join(name), "").unwrap();
+        fs::write(node.store().volatile.join(name), "").unwrap();
     }
     node.store().remove_all_but(&["u-1".to_owned()].into());
-    let files: Vec<_> = fs::read_dir(node.store().0).unwrap().map(|it| it.unwrap().path()).collect();
+    let files: Vec<_> = fs::read_dir(node.store().volatile).unwrap().map(|it| it.unwrap().path()).collect();
     assert_eq!(files, [node.file()]);
 }

@@ -1,10 +1,12 @@
-//! The elected daemon's work. It alone watches the nodes' Leases and the DaemonSet, and alone writes status.
+//! The elected daemon's work. It alone watches the nodes' Leases and the daemons' pods, and alone writes status.
 
 mod aggregate;
 mod events;
+mod gauge;
 mod pace;
 mod placement;
 mod shards;
+mod uncovered;
 
 use std::collections::{HashMap, HashSet};
 use std::sync::{Arc, Mutex};
@@ -17,42 +19,77 @@ use common::process::Process;
 use common::{Any, ApiError, Cache, Clock, Collection, Key, Object, Selection, lock};
 use k8s_openapi::api::coordination::v1::Lease;
 use serde_json::{Value, json};
-use tokio::sync::Notify;
-use tokio::time::{Instant, sleep, timeout_at};
+use tokio::sync::{Notify, watch};
+use tokio::time::{Instant, sleep, timeout, timeout_at};
 use tracing::{debug, warn};
 
-use self::aggregate::{Stored, aggregate, digest};
+use self::aggregate::{Derived, Stored, aggregate, digest, removed};
+pub(super) use self::gauge::AppliedGauge;
 use self::pace::{Pace, Step};
 use self::placement::DaemonPlacement;
 use self::shards::{NodeReport, Pools};
+use self::uncovered::{PolicyScope, UncoveredNodes};
 use super::report::{KEY, Report, lease_name};
 use super::scale::WRITE_GAP;
 use crate::flags::Flags;
+use crate::pods::PodWatcher;
+use crate::removal::Installation;
 
 /// Changes come in floods, and each round takes in all that there are.
 const ROUND: Duration = Duration::from_millis(250);
 /// A page is held several times over while it is read, and a policy's status alone can take 512 KiB.
 const POLICY_PAGE: Option<u32> = Some(5);
 const LEASE_PAGE: Option<u32> = Some(100);
+/// Enough to get past a conflict. Other failures last, as when an uninstall has deleted the permissions.
+const LAST_ROUNDS: u32 = 3;
+/// Leaves time for the rest of the shutdown.
+const LAST_ROUNDS_TIMEOUT: Duration = Duration::from_secs(5);
 
-/// One term, until it is dropped. It keeps `nodes` at the cluster's size.
-pub(super) async fn run(flags: &Flags, process: &Process, nodes: &Crowd) {
+/// One term, until shutdown or until it is dropped. It keeps `nodes` at the cluster's size.
+pub(super) async fn run(
+    flags: &Flags,
+    process: &Process,
+    nodes: &Crowd,
+    pods: &PodWatcher,
+    mut installation: watch::Receiver<Installation>,
+    gauge: &AppliedGauge,
+) {
     let on_condition_changed = async |policy: &str, uid: &str, condition: &Value| {
         if flags.events_enabled {
             let outcome = events::record(process, flags.node(), policy, uid, condition).await;
             outcome.unwrap_or_else(|error| warn!("{error}"));
         }
     };
-    let (leader, pools) = (Leader::new(flags, process), Mutex::default());
+    let (leader, pools) =
+        (Leader::new(flags, process, installation.clone(), gauge.clone()), Mutex::default());
     let all = Selection { page_size: POLICY_PAGE, ..Selection::default() };
     let labelled = Selection { labels: format!("{KEY}=true"), page_size: LEASE_PAGE, ..Selection::default() };
     let leases = Object::api(&process.client, &process.namespace);
-    tokio::join!(
-        leader.policies.follow_in(&leader.api, &all, summarise_policy),
-        leader.reports.follow_api(leases, &labelled, |it| summarise_lease(&it, &mut lock(&pools)), || {}),
-        leader.placement.run(&process.client),
-        leader.serve(nodes, on_condition_changed),
-    );
+    let watch_removal = async {
+        while installation.changed().await.is_ok() {
+            leader.dirty.mark_urgent();
+        }
+    };
+    let watches = async {
+        tokio::join!(
+            leader.policies.follow_in(&leader.api, &all, summarise_policy),
+            leader.reports.follow_api(leases, &labelled, |it| summarise_lease(&it, &mut lock(&pools)), || {}),
+            leader.placement.run(&process.client),
+            leader.uncovered.run(&process.client, pods, || leader.dirty.mark_all()),
+            watch_removal,
+        )
+    };
+    let work = async {
+        if process.shutdown.run_until_cancelled(leader.synced()).await.is_none() {
+            return;
+        }
+        process.shutdown.run_until_cancelled(leader.serve(nodes, &on_condition_changed)).await;
+        let last_rounds = leader.last_rounds(flags.node(), nodes, &on_condition_changed);
+        if timeout(LAST_ROUNDS_TIMEOUT, last_rounds).await.is_err() {
+            warn!("some policies' status may still say that this daemon is at work");
+        }
+    };
+    tokio::select! { _ = watches => {}, () = work => {} }
 }
 
 /// The policies whose status must be derived again.
@@ -65,6 +102,8 @@ struct Dirty {
 #[derive(Default)]
 struct Marks {
     all: bool,
+    /// Whether to write without the usual gaps, since the daemons are about to lose their permissions or their pods.
+    is_urgent: bool,
     uids: HashSet<String>,
 }
 
@@ -77,6 +116,11 @@ impl Dirty {
             }
         }
         self.changed.notify_one();
+    }
+
+    fn mark_urgent(&self) {
+        lock(&self.marks).is_urgent = true;
+        self.mark_all();
     }
 
     fn mark_all(&self) {
@@ -94,10 +138,24 @@ struct Leader {
     /// `None` for a Lease that holds no report.
     reports: Cache<Option<NodeReport>>,
     placement: DaemonPlacement,
+    uncovered: UncoveredNodes,
+    installation: watch::Receiver<Installation>,
+    gauge: AppliedGauge,
+}
+
+impl Drop for Leader {
+    fn drop(&mut self) {
+        self.gauge.clear();
+    }
 }
 
 impl Leader {
-    fn new(flags: &Flags, process: &Process) -> Self {
+    fn new(
+        flags: &Flags,
+        process: &Process,
+        installation: watch::Receiver<Installation>,
+        gauge: AppliedGauge,
+    ) -> Self {
         let dirty = Arc::<Dirty>::default();
         let [by_policy, by_report, by_placement] = [(); 3].map(|()| dirty.clone());
         let on_report = move |_: &Key, old: Option<&Option<NodeReport>>, new: Option<&Option<NodeReport>>| {
@@ -107,30 +165,38 @@ impl Leader {
             }
         };
         let set = Key::new(&process.namespace, &flags.daemonset_name);
+        let series = gauge.clone();
         Self {
             api: Collection::new(&process.client, api::runtime::GROUP, "v1alpha1", "RuntimePolicy"),
             clock: process.clock.clone(),
             max_nodes: flags.status_max_nodes.into(),
             dirty,
-            policies: Cache::new(move |_, _, new: Option<&Stored>| {
-                by_policy.mark(new.map(|it| it.uid.as_str()))
+            policies: Cache::new(move |key, old, new: Option<&Stored>| {
+                series.update(key.name(), old, new);
+                by_policy.mark(new.map(|it| it.uid.as_str()));
             }),
             reports: Cache::new(on_report),
             placement: DaemonPlacement::new(set, move || by_placement.mark_all()),
+            uncovered: UncoveredNodes::new(flags.exempt_namespaces.clone()),
+            installation,
+            gauge,
         }
     }
 
-    async fn serve(&self, nodes: &Crowd, on_condition_changed: impl AsyncFn(&str, &str, &Value)) {
-        // With a cache half filled, nodes would look silent or deleted. The caches log what holds them up.
+    /// With a cache half filled, nodes would look silent or deleted. The caches log what holds them up.
+    async fn synced(&self) {
         while tokio::try_join!(self.policies.synced(), self.reports.synced(), self.placement.synced())
             .is_err()
         {
             sleep(ROUND).await;
         }
+    }
+
+    async fn serve(&self, nodes: &Crowd, on_condition_changed: &impl AsyncFn(&str, &str, &Value)) {
         self.dirty.mark_all();
         let mut paces = HashMap::new();
         loop {
-            self.round(&mut paces, nodes, &on_condition_changed).await;
+            self.round(&mut paces, None, nodes, on_condition_changed).await;
             sleep(ROUND).await;
             let changed = self.dirty.changed.notified();
             match paces.values().filter_map(|it| it.due).min() {
@@ -140,17 +206,37 @@ impl Leader {
         }
     }
 
-    /// Derives the status of the policies that are due, and writes those that differ.
+    /// No daemon may be left to say that this one has stopped, so no policy stays `Applied` on its word.
+    async fn last_rounds(
+        &self,
+        node: &str,
+        nodes: &Crowd,
+        on_condition_changed: &impl AsyncFn(&str, &str, &Value),
+    ) {
+        for _ in 0..LAST_ROUNDS {
+            let mut paces = HashMap::new();
+            self.dirty.mark_all();
+            self.round(&mut paces, Some(node), nodes, on_condition_changed).await;
+            if paces.values().all(|pace| pace.due.is_none()) {
+                return;
+            }
+            sleep(ROUND).await;
+        }
+    }
+
+    /// Derives the status of the policies that are due, and writes those that differ. `stopping` is this daemon's
+    /// node, once it is shutting down.
     async fn round(
         &self,
         paces: &mut HashMap<String, Pace>,
+        stopping: Option<&str>,
         nodes: &Crowd,
         on_condition_changed: &impl AsyncFn(&str, &str, &Value),
     ) {
         let (marks, now) = (std::mem::take(&mut *lock(&self.dirty.marks)), Instant::now());
         let (mut known, mut due) = (std::mem::take(paces), Vec::new());
         for (key, policy) in self.policies.all() {
-            let mut pace = known.remove(&policy.uid).unwrap_or_default();
+            let mut pace = known.remove(&policy.uid).filter(|_| !marks.is_urgent).unwrap_or_default();
             if marks.all || marks.uids.contains(&policy.uid) {
                 pace.wake(now);
             }
@@ -160,13 +246,29 @@ impl Leader {
         if due.is_empty() && !marks.all {
             return;
         }
-        let (expected, leases) = (self.placement.snapshot(), self.reports.all());
+        let (mut expected, leases) = (self.placement.snapshot(), self.reports.all());
+        expected.unready.extend(stopping.map(str::to_owned));
         let reports = leases.iter().filter_map(|(_, it)| (**it).as_ref());
         let reports: Vec<_> = reports.filter(|it| self.placement.has_node(&it.node)).collect();
         nodes.set_size(expected.desired.max(reports.len()));
+        let admitted = reports.iter().filter(|it| expected.admits(&it.node, &it.pod_uid));
+        if let Some(names) = self.placement.uncovered(&expected, admitted.map(|it| it.node.as_str())) {
+            self.uncovered.set_nodes(names);
+        }
         for (key, policy) in due {
             let Some(pace) = paces.get_mut(&policy.uid) else { continue };
-            let derived = aggregate(&policy, &reports, &expected, self.max_nodes, self.clock.now());
+            let is_removed = self.installation.borrow().is_removed();
+            let derived = if is_removed {
+                removed(&policy, self.clock.now())
+            } else if stopping.is_none() || policy.is_applied() {
+                let coverage =
+                    policy.scope.as_ref().map(|it| self.uncovered.coverage(it)).unwrap_or_default();
+                let derived =
+                    aggregate(&policy, &reports, &expected, &coverage, self.max_nodes, self.clock.now());
+                Derived { is_waiting: derived.is_waiting && stopping.is_none(), ..derived }
+            } else {
+                continue;
+            };
             match pace.plan(&policy, &derived, nodes.size(), Instant::now()) {
                 Step::Rest => {}
                 Step::Wait(until) => pace.due = Some(until),
@@ -205,8 +307,9 @@ impl Leader {
     }
 }
 
-fn summarise_policy(Object { metadata, status, .. }: Object<Any>) -> Stored {
+fn summarise_policy(Object { metadata, spec, status, .. }: Object<Any>) -> Stored {
     Stored {
+        scope: PolicyScope::of(&spec),
         uid: metadata.uid.unwrap_or_default(),
         version: metadata.resource_version.unwrap_or_default(),
         generation: metadata.generation.unwrap_or_default(),

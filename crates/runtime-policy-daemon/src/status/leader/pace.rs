@@ -67,7 +67,14 @@ mod tests {
     fn stored(generation: i64) -> Stored {
         let status = status("A", "m");
         let conditions = vec![status["conditions"][0].clone()];
-        Stored { uid: String::new(), version: String::new(), generation, conditions, digest: digest(&status) }
+        Stored {
+            uid: String::new(),
+            version: String::new(),
+            generation,
+            conditions,
+            digest: digest(&status),
+            scope: None,
+        }
     }
 
     #[test]

@@ -1,6 +1,6 @@
 //! Which nodes should report: those on which the DaemonSet has a pod.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
 use common::metadata::{controller, refers_to};
@@ -18,6 +18,8 @@ const PAGE_SIZE: Option<u32> = Some(100);
 pub(super) struct ExpectedSourceNodes {
     /// The nodes, each with the UIDs of the daemon's pods on it. A rollout with a surge has two.
     pub(super) names: BTreeMap<String, Vec<String>>,
+    /// The nodes among those whose pods are all known not to be Ready, as after a crash or the loss of the node.
+    pub(super) unready: BTreeSet<String>,
     pub(super) desired: usize,
     /// Whether there is a DaemonSet, whose controller has caught up with it.
     pub(super) synced: bool,
@@ -60,6 +62,7 @@ struct Placed {
     uid: String,
     owner: String,
     node: String,
+    is_unready: bool,
 }
 
 type ListedPod = Object<Pod, PodSpec, PodStatus>;
@@ -75,6 +78,15 @@ struct PodSpec {
 #[serde(default)]
 struct PodStatus {
     phase: String,
+    conditions: Vec<PodCondition>,
+}
+
+#[derive(Clone, Default, Deserialize)]
+#[serde(default)]
+struct PodCondition {
+    #[serde(rename = "type")]
+    kind: String,
+    status: String,
 }
 
 impl DaemonPlacement {
@@ -113,6 +125,22 @@ impl DaemonPlacement {
         self.nodes.get(&Key::global(name)).is_some()
     }
 
+    /// The Nodes that have neither a daemon's pod nor a report. `None` while the DaemonSet is still placing its pods.
+    pub(super) fn uncovered<'a>(
+        &self,
+        expected: &ExpectedSourceNodes,
+        reporting: impl Iterator<Item = &'a str>,
+    ) -> Option<BTreeSet<String>> {
+        if self.set.get(&self.key).is_some() && !expected.is_complete() {
+            return None;
+        }
+        let reporting: BTreeSet<_> = reporting.collect();
+        let nodes = self.nodes.keys_in("");
+        let names = nodes.iter().map(Key::name);
+        let uncovered = names.filter(|name| !expected.names.contains_key(*name) && !reporting.contains(name));
+        Some(uncovered.map(str::to_owned).collect())
+    }
+
     /// It must have [synced](Self::synced).
     pub(super) fn snapshot(&self) -> ExpectedSourceNodes {
         let pods: Vec<Arc<_>> = self.pods.all().into_iter().map(|(_, pod)| pod).collect();
@@ -125,10 +153,13 @@ impl DaemonPlacement {
 
 fn expect<'a>(set: &Set, pods: impl Iterator<Item = &'a Placed>) -> ExpectedSourceNodes {
     let mut names = BTreeMap::<_, Vec<_>>::new();
+    let mut at_work = BTreeSet::new();
     for pod in pods.filter(|it| it.owner == set.uid) {
+        at_work.extend((!pod.is_unready).then_some(&pod.node));
         names.entry(pod.node.clone()).or_insert_with(|| Vec::with_capacity(1)).push(pod.uid.clone());
     }
-    ExpectedSourceNodes { names, desired: set.desired, synced: set.is_settled }
+    let unready = names.keys().filter(|node| !at_work.contains(node)).cloned().collect();
+    ExpectedSourceNodes { names, unready, desired: set.desired, synced: set.is_settled }
 }
 
 fn summarise_set(Object { metadata, status, .. }: Object<DaemonSet>) -> Set {
@@ -152,7 +183,8 @@ fn summarise_pod(ListedPod { metadata, spec, status, .. }: ListedPod) -> Option<
         let first = names.next()??;
         names.all(|it| it == Some(first)).then(|| first.to_owned())
     })?;
-    Some(Placed { owner: owner.uid.clone(), uid: metadata.uid?, node })
+    let is_unready = status.conditions.iter().any(|it| it.kind == "Ready" && it.status != "True");
+    Some(Placed { owner: owner.uid.clone(), uid: metadata.uid?, node, is_unready })
 }
 
 /// The one node that a term names.
@@ -208,6 +240,7 @@ mod tests {
             uid: uid.into(),
             owner: owner.into(),
             node: node.into(),
+            is_unready: false,
         };
         let pods = [placed("old", "set", "a"), placed("new", "set", "a"), placed("other", "earlier", "b")];
         for (case, observed, desired, deleted, want) in [

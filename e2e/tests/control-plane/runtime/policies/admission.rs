@@ -39,7 +39,10 @@ pub(super) async fn our_crd_refuses_and_defaults(plane: &ControlPlane) -> Result
     }
     let table = plane.kubectl(&["get", "rpol", "full"]).await?;
     let words: Vec<_> = table.split_whitespace().collect();
-    ensure!(words.starts_with(&["NAME", "MODE", "APPLIED", "REASON", "AGE", "full", "monitor"]), "{table}");
+    ensure!(
+        words.starts_with(&["NAME", "MODE", "APPLIED", "REASON", "AGE", "MESSAGE", "full", "monitor"]),
+        "{table}"
+    );
     Ok(())
 }
 

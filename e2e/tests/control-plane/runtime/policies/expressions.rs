@@ -12,7 +12,7 @@ pub(super) async fn case_7_bad_results_are_named_and_the_rest_applies(
     let parts = ["\"curl\": a path must be absolute", "\"/xxxxxxxx", "at most 254 bytes"];
     policy.says("ExecRulesValid", "UnsupportedPaths", &parts).await?;
     policy.says("OpenRulesValid", "NoPaths", &[]).await?;
-    policy.says("Applied", SOUND, &[]).await?;
+    policy.says("Applied", "UnsupportedPaths", &parts).await?;
     policy.holds(daemon, &[r#""values":"/usr/bin/nc\u0000""#], &[]).await
 }
 

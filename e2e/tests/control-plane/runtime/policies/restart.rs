@@ -29,6 +29,7 @@ async fn a_restart_begins_with_all_that_was_in_force() -> Result<()> {
     let unreadable = proxy.add(Rule::new("GET", "/endpointslices", Fault::Fail(500)));
     edited.edit(denying("network", &["nonsense"], "")).await?;
     fs::write(damaged.file(&first), "{")?;
+    fs::remove_dir_all(first.state_dir().join("data"))?;
     deleted.delete().await?;
 
     let daemon = &first.restart().await?;
@@ -67,9 +68,28 @@ async fn a_slow_feed_is_waited_for_only_where_rules_may_be_in_force() -> Result<
     assert!(slow.file(&with_files).exists(), "{}", with_files.logs());
     with_files.kill()?;
 
-    fs::remove_dir_all(fresh.state_dir().join("policies"))?;
+    for saved in ["policies", "data"] {
+        fs::remove_dir_all(fresh.state_dir().join(saved))?;
+    }
     fs::create_dir(fresh.state_dir().with_extension("pins").join("left"))?;
     let with_pins = fresh.restart().await?;
     assert!(slow.file(&with_pins).exists(), "{}", with_pins.logs());
     Ok(())
+}
+
+#[tokio::test]
+async fn after_a_reboot_a_feeds_last_list_applies_and_a_slow_one_is_not_waited_for() -> Result<()> {
+    let (plane, namespace) = &crate::runtime::control_plane().await?;
+    let feed = Feed::start(Reply::List("203.0.113.1")).await?;
+    let fed = Policy::apply(plane, "fed", denying("network", &[], &feed.expression)).await?;
+    let first = Daemon::start(plane, namespace, "one", &LOOPBACK_FEEDS).await?;
+    fed.says("Applied", SOUND, &[]).await?;
+    first.kill()?;
+
+    feed.set(Reply::Never);
+    fs::remove_dir_all(first.state_dir().join("policies"))?;
+    let slow = Policy::apply(plane, "slow", denying("network", &[], &feed.expression)).await?;
+    let rebooted = first.restart().await?;
+    assert!(!slow.file(&rebooted).exists(), "{}", rebooted.logs());
+    rebooted.explain(fed.holds(&rebooted, &["203.0.113.1"], &[]).await)
 }

@@ -23,6 +23,7 @@ fn writes(proxy: &Proxy) -> [usize; 2] {
     ["/leases/node-", "/status"].map(|path| proxy.writes(path).len())
 }
 
+/// Every daemon watches the DaemonSet once, for its deletion.
 fn leaders_watches(proxy: &Proxy, namespace: &str) -> [usize; 4] {
     ["/leases", "/nodes", "/daemonsets", &format!("/{namespace}/pods")].map(|path| proxy.open_watches(path))
 }
@@ -44,6 +45,7 @@ async fn one_daemon_leads_all_rest_and_the_last_report_is_not_lost() -> Result<(
         says(client, "blocks", "Applied", "EnforcementUnavailable", "; second: ").await?;
         assert_eq!(runtime::condition(client, "blocks", "PodsMatched").await?["reason"], "NoMatchingPods");
         assert_eq!(listed(client, "blocks").await?, ["first", "second"]);
+        leader.wait_until_unready("nothing can be enforced: there is no cgroup v2 hierarchy").await?;
         crate::operations::queries::are_answered(runtime::PROGRAM, &leader).await?;
         let policy = runtime::policies(client).get("blocks").await?;
         assert_eq!(crate::operations::health::of(&policy).await?, "Degraded");
@@ -52,7 +54,10 @@ async fn one_daemon_leads_all_rest_and_the_last_report_is_not_lost() -> Result<(
         let (owner, report) = (&lease.owner_references()[0], &lease.annotations()[simulated::REPORT]);
         assert_eq!([&owner.kind, &owner.name], ["Node", "first"]);
         assert_eq!(simulated::unpack(report)?["podUID"], "pod-1");
-        assert_eq!(proxies.each_ref().map(|it| leaders_watches(it, &namespace)), [[1; 4], [0; 4]]);
+        assert_eq!(
+            proxies.each_ref().map(|it| leaders_watches(it, &namespace)),
+            [[1, 1, 2, 1], [0, 0, 1, 0]]
+        );
 
         let before = proxies.each_ref().map(writes);
         sleep(REST).await;
@@ -123,6 +128,41 @@ async fn a_condition_that_turns_bad_makes_one_event_that_counts_repeats() -> Res
         let errors = events.list(&ListParams::default().fields("reason=PolicyError")).await?;
         assert_eq!(errors.items.len(), 2);
         Ok(())
+    };
+    daemon.explain(steps.await)
+}
+
+#[tokio::test]
+async fn the_table_and_the_metric_give_each_policys_cause() -> Result<()> {
+    let (plane, namespace) = control_plane().await?;
+    let (client, daemon) = (&plane.client()?, Daemon::start(&plane, &namespace, "only", &[]).await?);
+    let cases = [
+        ("misspelt", "bd.default.svc.cluster.local", "UnresolvedServices", "bd.default"),
+        ("broken", "192.0.2.0/33", "CompileFailed", "deny.values[0]"),
+        ("sound", "192.0.2.1", "EnforcementUnavailable", "only: there is no cgroup v2"),
+    ];
+    let steps = async {
+        for (policy, value, ..) in cases {
+            apply(client, policy, spec("enforce", value)).await?;
+        }
+        for (policy, _, reason, cause) in cases {
+            eventually(&format!("{policy} shows {reason}"), || async {
+                let table = plane.kubectl(&["get", "rpol", policy]).await?;
+                ensure!(["False", reason, cause].iter().all(|part| table.contains(part)), "{table}");
+                let labels = [("policy", policy), ("reason", reason)];
+                ensure!(daemon.metric("nirmata_runtime_policy_applied", &labels).await? == Some(0.0));
+                Ok(())
+            })
+            .await?;
+            let stored = runtime::policies(client).get(policy).await?;
+            assert_eq!(crate::operations::health::of(&stored).await?, "Degraded");
+        }
+        plane.kubectl(&["delete", "rpol", "--all"]).await?;
+        eventually("the series go with their policies", || async {
+            ensure!(!daemon.metrics().await?.contains("nirmata_runtime_policy_applied{"));
+            Ok(())
+        })
+        .await
     };
     daemon.explain(steps.await)
 }

@@ -3,9 +3,9 @@
 use anyhow::{Context, Result, ensure};
 use e2e::runtime::simulated::{self, Report};
 use e2e::runtime::{self, Daemon};
-use e2e::{ControlPlane, eventually, manifests};
+use e2e::{ControlPlane, Fault, Proxy, Rule, eventually, manifests};
 use k8s_openapi::api::core::v1::{Node, Pod};
-use kube::api::{DeleteParams, ListParams};
+use kube::api::{DeleteParams, ListParams, Patch, PatchParams};
 use kube::{Api, Client, ResourceExt};
 use serde_json::json;
 
@@ -57,6 +57,14 @@ impl Fleet {
         let policies = runtime::policies(&self.client).list(&ListParams::default()).await?;
         let report = policies.iter().fold(empty, |report, policy| report.applies(policy, has_pods));
         manifests::apply_object(&self.client, &edit(report).lease(&self.namespace)).await.map(drop)
+    }
+
+    /// Says what the kubelet or the node controller would of the daemon's pod on `node`.
+    async fn set_ready(&self, node: &str, status: &str) -> Result<()> {
+        let patch =
+            Patch::Merge(json!({ "status": { "conditions": [{ "type": "Ready", "status": status }] } }));
+        self.pods().patch_status(&self.pod(node).await?.name_any(), &PatchParams::default(), &patch).await?;
+        Ok(())
     }
 
     async fn delete_node(&self, name: &str) -> Result<()> {
@@ -145,6 +153,74 @@ async fn old_generations_replaced_pods_and_malformed_leases_count_as_silent() ->
 
         fleet.report("a", true, |it| it).await?;
         runtime::await_condition(client, "blocks", "Applied", "Enforcing").await.map(drop)
+    };
+    daemon.explain(steps.await)
+}
+
+#[tokio::test]
+async fn a_dead_daemon_a_node_without_one_and_a_deleted_daemon_set_each_end_enforcing() -> Result<()> {
+    let fleet = Fleet::start().await?;
+    let (client, daemon) = (&fleet.client, fleet.daemon(&[]).await?);
+    let applied = |reason, words| says(client, "blocks", "Applied", reason, words);
+    let steps = async {
+        fleet.delete_node("real").await?;
+        apply(client, "blocks", spec("enforce", "192.0.2.1")).await?;
+        fleet.report("a", true, |it| it).await?;
+        fleet.report("b", true, |it| it).await?;
+        applied("Enforcing", "").await?;
+        let labels = [("policy", "blocks"), ("reason", "Enforcing")];
+        eventually("the metric says so too", || async {
+            ensure!(daemon.metric("nirmata_runtime_policy_applied", &labels).await? == Some(1.0));
+            Ok(())
+        })
+        .await?;
+
+        fleet.set_ready("b", "False").await?;
+        assert_eq!(applied("DaemonNotReady", "not Ready on b,").await?["status"], "Unknown");
+
+        // Node b leaves the DaemonSet. Its pods matter only if the policy would block them.
+        let mut daemon_set = runtime::daemon_set(&fleet.namespace);
+        daemon_set["spec"]["updateStrategy"] = json!({ "type": "OnDelete" });
+        daemon_set["spec"]["template"]["spec"]["nodeSelector"] = json!({ "pool": "covered" });
+        fleet.plane.kubectl(&["label", "node", "a", "pool=covered"]).await?;
+        let web = || json!({ "app": "web" });
+        runtime::create_pod(client, &runtime::pod("default", "other", "b", json!({}))).await?;
+        runtime::create_pod(client, &runtime::pod("kube-system", "exempt", "b", web())).await?;
+        manifests::apply_object(client, &daemon_set).await?;
+        applied("Enforcing", "").await?;
+        runtime::create_pod(client, &runtime::pod("default", "web", "b", web())).await?;
+        applied("NodesNotCovered", "does not run: b").await?;
+
+        // The pods and their Leases stay.
+        let delete = ["-n", &fleet.namespace, "delete", "daemonset", runtime::PROGRAM, "--cascade=orphan"];
+        fleet.plane.kubectl(&delete).await?;
+        assert_eq!(applied("DaemonSetDeleted", "").await?["status"], "False");
+        assert!(listed(client, "blocks").await?.is_empty());
+        Ok(())
+    };
+    daemon.explain(steps.await)
+}
+
+#[tokio::test]
+async fn a_leader_that_stops_leaves_no_policy_enforcing() -> Result<()> {
+    let fleet = Fleet::start().await?;
+    let (client, proxy) = (&fleet.client, Proxy::start(&fleet.plane)?);
+    let uid = fleet.pod("real").await?.uid().context("no UID")?;
+    let launch = Daemon::on(&fleet.plane, &fleet.namespace, "real").args(&["--pod-uid", &uid]);
+    let daemon = launch.through(&proxy).start().await?;
+    let steps = async {
+        apply(client, "blocks", spec("enforce", "192.0.2.1")).await?;
+        fleet.report("a", true, |it| it).await?;
+        fleet.report("b", true, |it| it).await?;
+        runtime::await_condition(client, "blocks", "Applied", "EnforcementUnavailable").await?;
+        // This takes the place of the daemon's own report, which it must not restore.
+        let _refusal = proxy.add(Rule::new("PATCH", "/leases/node-real", Fault::Fail(500)));
+        fleet.report("real", true, |it| it).await?;
+        runtime::await_condition(client, "blocks", "Applied", "Enforcing").await?;
+        assert!(daemon.terminate().await?.success());
+        let applied = runtime::condition(client, "blocks", "Applied").await?;
+        assert_eq!([&applied["status"], &applied["reason"]], ["Unknown", "DaemonNotReady"]);
+        Ok(())
     };
     daemon.explain(steps.await)
 }

@@ -4,11 +4,14 @@ use std::cmp::Reverse;
 
 use super::{Voice, cause};
 use crate::status::leader::placement::ExpectedSourceNodes;
-use crate::status::report::{APPLIED, ENFORCEMENT, OBSERVATION, PODS_MATCHED, Status, TARGETS_VALID, Word};
+use crate::status::leader::uncovered::Coverage;
+use crate::status::report::{APPLIED, ENFORCEMENT, OBSERVATION, PODS_MATCHED, Status, VALIDITY, Word};
 
 const SOURCES: &str = "EventSourcesAvailable";
 /// The reasons of a node's own `Applied`, gravest first.
 const FAULTS: [&str; 3] = ["CompileFailed", "NoMode", "EvaluationFailed"];
+/// The reason of a node's true `PodsMatched`, when none of those pods is ever blocked.
+const ONLY_EXEMPT_PODS: &str = "OnlyExemptPods";
 /// How many nodes a message names.
 const NAMED: usize = 5;
 
@@ -32,6 +35,7 @@ pub(super) fn silence(voices: &[Voice], expected: &ExpectedSourceNodes) -> Optio
 pub(super) fn derive(
     voices: &[Voice],
     expected: &ExpectedSourceNodes,
+    coverage: &Coverage,
     silence: Option<&str>,
 ) -> Vec<(&'static str, Word)> {
     let available = |kind| (kind, availability(voices, kind));
@@ -41,17 +45,18 @@ pub(super) fn derive(
         available(OBSERVATION),
         (SOURCES, sources(voices, expected, silence)),
         (PODS_MATCHED, pods_matched(voices)),
-        valid(TARGETS_VALID),
-        valid("ExecRulesValid"),
-        valid("OpenRulesValid"),
     ];
-    let mut all: Vec<_> = others.into_iter().filter_map(|(kind, word)| Some((kind, word?))).collect();
-    all.insert(0, (APPLIED, applied(voices, &all, silence)));
+    let mut all: Vec<_> = others
+        .into_iter()
+        .chain(VALIDITY.map(valid))
+        .filter_map(|(kind, word)| Some((kind, word?)))
+        .collect();
+    all.insert(0, (APPLIED, applied(voices, &all, missing_daemons(voices, expected, coverage, silence))));
     all
 }
 
 /// The first that holds wins, so the order is the policy.
-fn applied(voices: &[Voice], others: &[(&str, Word)], silence: Option<&str>) -> Word {
+fn applied(voices: &[Voice], others: &[(&str, Word)], missing_daemons: Option<Word>) -> Word {
     let find = |kind| others.iter().find(|it| it.0 == kind).map(|it| &it.1);
     let unmet = |kind| find(kind).filter(|it| it.status != Status::True).cloned();
     let rank = |word: &Word| FAULTS.iter().position(|it| *it == word.reason).unwrap_or(FAULTS.len());
@@ -59,14 +64,42 @@ fn applied(voices: &[Voice], others: &[(&str, Word)], silence: Option<&str>) -> 
     let gravest = faults.iter().map(|it| rank(it.1)).min();
     faults.retain(|it| Some(rank(it.1)) == gravest);
     complaint(&faults, voices.len())
+        .or_else(|| VALIDITY.into_iter().find_map(unmet))
         .or_else(|| [ENFORCEMENT, OBSERVATION, SOURCES].into_iter().find_map(unmet))
-        // A silent node may have matching pods.
-        .or_else(|| silence.map(|it| Word::new(Status::Unknown, "NodesNotReported", it)))
+        // A node without a working daemon may have matching pods.
+        .or(missing_daemons)
         .or_else(|| unmet(PODS_MATCHED))
+        .or_else(|| {
+            let message = "it selects only the daemon's own pods and those in exempt namespaces, which are never blocked";
+            let matched = find(PODS_MATCHED).filter(|it| it.reason == ONLY_EXEMPT_PODS);
+            matched.map(|_| Word::new(Status::False, ONLY_EXEMPT_PODS, message))
+        })
         .unwrap_or_else(|| match find(ENFORCEMENT) {
             Some(available) => Word::new(Status::True, "Enforcing", &available.message),
             None => Word::new(Status::True, "Monitoring", ""),
         })
+}
+
+/// Why some node has no daemon to vouch for it.
+fn missing_daemons(
+    voices: &[Voice],
+    expected: &ExpectedSourceNodes,
+    coverage: &Coverage,
+    silence: Option<&str>,
+) -> Option<Word> {
+    if let missed @ [_, ..] = &coverage.missed_nodes[..] {
+        let names = some(missed.iter().cloned(), missed.len(), ", ");
+        let message = format!("it selects pods on nodes where the DaemonSet does not run: {names}");
+        return Some(Word::new(Status::False, "NodesNotCovered", message));
+    }
+    if let Some(silence) = silence {
+        return Some(Word::new(Status::Unknown, "NodesNotReported", silence));
+    }
+    let unready: Vec<_> =
+        voices.iter().map(|it| it.node).filter(|node| expected.unready.contains(*node)).collect();
+    let names = some(unready.iter().map(|node| (*node).to_owned()), unready.len(), ", ");
+    let message = format!("the daemon is not Ready on {names}, so new pods there may have no rules");
+    (!unready.is_empty()).then(|| Word::new(Status::Unknown, "DaemonNotReady", message))
 }
 
 fn availability(voices: &[Voice], kind: &str) -> Option<Word> {
@@ -87,7 +120,11 @@ fn pods_matched(voices: &[Voice]) -> Option<Word> {
         message: "no node that has reported has a pod that the selectors match".to_owned(),
         ..it
     };
-    first(voices, PODS_MATCHED, Status::True).or_else(|| first(voices, PODS_MATCHED, Status::False).map(none))
+    let matched = said(voices, PODS_MATCHED, Status::True).into_iter().map(|(_, word)| word);
+    matched
+        .min_by_key(|word| word.reason == ONLY_EXEMPT_PODS)
+        .cloned()
+        .or_else(|| first(voices, PODS_MATCHED, Status::False).map(none))
 }
 
 fn sources(voices: &[Voice], expected: &ExpectedSourceNodes, silence: Option<&str>) -> Option<Word> {

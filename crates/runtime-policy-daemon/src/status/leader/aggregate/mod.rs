@@ -11,8 +11,11 @@ use serde_json::{Value, json};
 
 use super::placement::ExpectedSourceNodes;
 use super::shards::NodeReport;
+use super::uncovered::{Coverage, PolicyScope};
 use crate::model::Source;
-use crate::status::report::{ENFORCEMENT, OBSERVATION, PODS_MATCHED, Status, Verdict, Word, Words};
+use crate::status::report::{
+    APPLIED, ENFORCEMENT, OBSERVATION, PODS_MATCHED, Status, VALIDITY, Verdict, Word, Words,
+};
 
 /// Of a message that is repeated for each node.
 const MAX_CAUSE_BYTES: usize = 256;
@@ -27,11 +30,22 @@ pub(super) struct Stored {
     pub(super) conditions: Vec<Value>,
     /// The [`digest`] of its status.
     pub(super) digest: u64,
+    pub(super) scope: Option<PolicyScope>,
+}
+
+impl Stored {
+    pub(super) fn applied(&self) -> Option<&Value> {
+        self.conditions.iter().find(|condition| condition["type"] == APPLIED)
+    }
+
+    pub(super) fn is_applied(&self) -> bool {
+        self.applied().is_some_and(|condition| condition["status"] == "True")
+    }
 }
 
 pub(super) struct Derived {
     pub(super) status: Value,
-    /// Whether a node that should have reported has not.
+    /// Whether a node that should have reported has not, or its daemon is not Ready.
     pub(super) is_waiting: bool,
 }
 
@@ -48,6 +62,7 @@ pub(super) fn aggregate(
     policy: &Stored,
     reports: &[&NodeReport],
     expected: &ExpectedSourceNodes,
+    coverage: &Coverage,
     max_nodes: usize,
     now: Timestamp,
 ) -> Derived {
@@ -65,18 +80,12 @@ pub(super) fn aggregate(
         }
     }
     voices.sort_unstable_by_key(|it| it.node);
-    let silence = conditions::silence(&voices, expected);
-    let conditions =
-        conditions::derive(&voices, expected, silence.as_deref()).into_iter().map(|(kind, word)| {
-            let old =
-                policy.conditions.iter().find(|it| it["type"] == kind && it["status"] == json!(word.status));
-            let mut condition = json!(word);
-            (condition["type"], condition["observedGeneration"]) = (kind.into(), policy.generation.into());
-            condition["lastTransitionTime"] =
-                old.map_or_else(|| json!(api_time(now)), |it| it["lastTransitionTime"].clone());
-            condition
-        });
-    let conditions: Vec<_> = conditions.collect();
+    let unlisted = || "the pods on the nodes without a daemon have not been listed yet".to_owned();
+    let silence = conditions::silence(&voices, expected).or_else(|| coverage.is_unknown.then(unlisted));
+    let is_waiting = silence.is_some() || voices.iter().any(|it| expected.unready.contains(it.node));
+    let conditions = conditions::derive(&voices, expected, coverage, silence.as_deref());
+    let conditions: Vec<_> =
+        conditions.iter().map(|(kind, word)| condition(policy, kind, word, now)).collect();
     let mut nodes = list(&voices, max_nodes, false);
     if nodes.len() < voices.len() {
         nodes = list(&voices, max_nodes, true);
@@ -85,7 +94,26 @@ pub(super) fn aggregate(
     let newest = nodes.iter().filter_map(|it| it["lastEvaluatedTime"].as_str()).max().map(str::to_owned);
     let mut status = json!({ "conditions": conditions, "lastEvaluatedTime": newest });
     status["nodes"] = if nodes.is_empty() { Value::Null } else { nodes.into() };
-    Derived { status, is_waiting: silence.is_some() }
+    Derived { status, is_waiting }
+}
+
+/// The status once the DaemonSet has been deleted. The reports that its daemons leave behind no longer count.
+pub(super) fn removed(policy: &Stored, now: Timestamp) -> Derived {
+    let message = "the DaemonSet was deleted, so each daemon lifts its node's rules as its pod stops";
+    let applied = condition(policy, APPLIED, &Word::new(Status::False, "DaemonSetDeleted", message), now);
+    Derived {
+        status: json!({ "conditions": [applied], "lastEvaluatedTime": null, "nodes": null }),
+        is_waiting: false,
+    }
+}
+
+fn condition(policy: &Stored, kind: &str, word: &Word, now: Timestamp) -> Value {
+    let old = policy.conditions.iter().find(|it| it["type"] == kind && it["status"] == json!(word.status));
+    let mut condition = json!(word);
+    (condition["type"], condition["observedGeneration"]) = (kind.into(), policy.generation.into());
+    condition["lastTransitionTime"] =
+        old.map_or_else(|| json!(api_time(now)), |it| it["lastTransitionTime"].clone());
+    condition
 }
 
 /// Equal for two statuses with equal content.
@@ -118,6 +146,9 @@ impl Voice<'_> {
 
     fn is_failing(&self) -> bool {
         self.verdict.fault().is_some()
+            || VALIDITY
+                .iter()
+                .any(|kind| self.verdict.conditions.get(*kind).is_some_and(|it| it.status == Status::False))
             || self.verdict.availability().is_some_and(|it| it.status != Status::True)
             || self.needed().any(|(_, state)| state.is_none_or(|it| it.status != Status::True))
     }

@@ -44,7 +44,7 @@ impl Report {
 /// Each letter is a node.
 fn placed(nodes: &str, desired: usize) -> ExpectedSourceNodes {
     let names = nodes.chars().map(|it| (it.to_string(), vec!["pod".to_owned()])).collect();
-    ExpectedSourceNodes { names, desired, synced: true }
+    ExpectedSourceNodes { names, desired, synced: true, ..Default::default() }
 }
 
 fn derive_after(
@@ -55,11 +55,19 @@ fn derive_after(
     now: i64,
 ) -> Value {
     let conditions = old["conditions"].as_array().cloned().unwrap_or_default();
-    let policy = Stored { uid: "u".to_owned(), version: String::new(), generation: 2, conditions, digest: 0 };
+    let policy = Stored {
+        uid: "u".to_owned(),
+        version: String::new(),
+        generation: 2,
+        conditions,
+        digest: 0,
+        scope: None,
+    };
     let mut pools = Pools::default();
     let reports: Vec<_> = reports.into_iter().map(|it| pools.share(it)).collect();
     let now = Timestamp::from_second(now).unwrap();
-    aggregate(&policy, &reports.iter().collect::<Vec<_>>(), expected, max_nodes, now).status
+    aggregate(&policy, &reports.iter().collect::<Vec<_>>(), expected, &Coverage::default(), max_nodes, now)
+        .status
 }
 
 fn derive(reports: Vec<Report>, expected: &ExpectedSourceNodes) -> Value {
@@ -76,6 +84,8 @@ fn condition(status: &Value, kind: &str) -> String {
 #[test]
 fn applied_gives_the_gravest_cause() {
     let fault = |node, reason| unable(node).saying(APPLIED, False, reason, "why");
+    let exempt = |node| enforcing(node).saying(PODS_MATCHED, True, "OnlyExemptPods", "");
+    let skipping = |node, kind| enforcing(node).saying(kind, False, "UnsupportedPaths", "why");
     let old = Report { policies: [("u".to_owned(), (1, 60, 0))].into(), ..enforcing("b") };
     let replaced = Report { pod_uid: "earlier".to_owned(), ..unable("b") };
     let silent = "Unknown NodesNotReported 1 of 2 nodes have not reported: b";
@@ -98,6 +108,14 @@ fn applied_gives_the_gravest_cause() {
             vec![idle("a"), idle("b")],
             "False NoMatchingPods no node that has reported has a pod that the selectors match",
         ),
+        (vec![exempt("a"), enforcing("b")], "True Enforcing"),
+        (
+            vec![exempt("a"), idle("b")],
+            "False OnlyExemptPods it selects only the daemon's own pods and those in exempt namespaces, which are never blocked",
+        ),
+        (vec![exempt("a")], silent),
+        (vec![enforcing("a"), skipping("b", "ExecRulesValid")], "False UnsupportedPaths b: why"),
+        (vec![unable("a"), skipping("b", "OpenRulesValid")], "False UnsupportedPaths b: why"),
         (vec![idle("a")], silent),
         (vec![enforcing("a"), old], silent),
         (vec![enforcing("a"), replaced], silent),
@@ -115,6 +133,20 @@ fn applied_gives_the_gravest_cause() {
         (vec![fault("a", "CompileFailed"), fault("b", "CompileFailed")], "False CompileFailed why"),
     ] {
         assert_eq!(condition(&derive(reports, &placed("ab", 2)), APPLIED), want);
+    }
+}
+
+#[test]
+fn an_unready_daemon_cannot_vouch_for_its_node_but_can_say_what_is_wrong() {
+    let expected = ExpectedSourceNodes { unready: ["b".to_owned()].into(), ..placed("ab", 2) };
+    let doubt = "Unknown DaemonNotReady the daemon is not Ready on b, so new pods there may have no rules";
+    for (reports, want) in [
+        (vec![enforcing("a"), enforcing("b")], doubt),
+        (vec![monitoring("a", True), monitoring("b", True)], doubt),
+        (vec![idle("a"), idle("b")], doubt),
+        (vec![enforcing("a"), unable("b")], "False EnforcementUnavailable b: no LSM"),
+    ] {
+        assert_eq!(condition(&derive(reports, &expected), APPLIED), want);
     }
 }
 
@@ -152,7 +184,7 @@ fn one_false_node_outweighs_the_rest_and_five_are_named() {
     );
     assert_eq!(
         [TARGETS_VALID, APPLIED].map(|it| condition(&status, it)),
-        ["False UnresolvedServices b: why", "True Enforcing"]
+        ["False UnresolvedServices b: why"; 2]
     );
     let status = derive(["g", "f", "e", "d", "c", "b", "a"].map(unable).into(), &placed("abcdefg", 7));
     assert!(condition(&status, ENFORCEMENT).ends_with("d: no LSM; e: no LSM; and 2 more"), "{status}");

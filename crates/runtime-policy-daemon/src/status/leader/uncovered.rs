@@ -1,0 +1,144 @@
+//! The pods on nodes that have no daemon and are not due one. No policy is in force for those.
+//!
+//! Most clusters have no such node, and some have thousands, so their pods are listed in turn and not watched.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::sync::{Arc, Mutex};
+use std::time::Duration;
+
+use common::{ApiError, Attempt, Key, Object, lock};
+use k8s_openapi::api::core::v1::Pod;
+use k8s_openapi::apimachinery::pkg::apis::meta::v1::LabelSelector;
+use kube::Client;
+use kube::api::ListParams;
+use kube::core::{PartialObjectMeta, Selector, SelectorExt};
+use serde::Deserialize;
+use serde_json::Value;
+use tokio::sync::Notify;
+use tokio::time::{sleep, timeout};
+use tracing::warn;
+
+use crate::pods::PodWatcher;
+
+/// The pause between two passes over the nodes, and between two nodes.
+const PASS_GAP: Duration = Duration::from_secs(10);
+const NODE_GAP: Duration = Duration::from_millis(100);
+
+type Labels = BTreeMap<String, String>;
+
+/// Which pods a policy is about.
+pub(super) struct PolicyScope {
+    pods: Selector,
+    namespaces: Selector,
+    enforces: bool,
+}
+
+impl PolicyScope {
+    /// `None` for a spec whose selectors do not compile, which the nodes report.
+    pub(super) fn of(spec: &Value) -> Option<Self> {
+        let selector = |field: &str| {
+            let selector = Option::<LabelSelector>::deserialize(&spec[field]).ok()?;
+            Selector::try_from(selector.unwrap_or_default()).ok()
+        };
+        let enforces = spec["mode"] == "enforce";
+        Some(Self { pods: selector("podSelector")?, namespaces: selector("namespaceSelector")?, enforces })
+    }
+
+    fn selects(&self, pod: &PodSummary) -> bool {
+        !(self.enforces && pod.is_exempt)
+            && self.namespaces.matches(&pod.namespace_labels)
+            && self.pods.matches(&pod.labels)
+    }
+}
+
+#[derive(Eq, Ord, PartialEq, PartialOrd)]
+struct PodSummary {
+    namespace_labels: Arc<Labels>,
+    labels: Labels,
+    is_exempt: bool,
+}
+
+/// How far the nodes without a daemon concern one policy.
+#[derive(Default)]
+pub(super) struct Coverage {
+    /// Those that run a pod that it selects.
+    pub(super) missed_nodes: Vec<String>,
+    /// Whether the pods of some have not been listed yet.
+    pub(super) is_unknown: bool,
+}
+
+pub(super) struct UncoveredNodes {
+    /// `None` until a node's pods have been listed.
+    nodes: Mutex<BTreeMap<String, Option<BTreeSet<PodSummary>>>>,
+    added: Notify,
+    exempt_namespaces: Vec<String>,
+}
+
+impl UncoveredNodes {
+    pub(super) fn new(exempt_namespaces: Vec<String>) -> Self {
+        Self { nodes: Mutex::default(), added: Notify::new(), exempt_namespaces }
+    }
+
+    pub(super) fn set_nodes(&self, names: BTreeSet<String>) {
+        let mut nodes = lock(&self.nodes);
+        nodes.retain(|name, _| names.contains(name));
+        for name in names {
+            nodes.entry(name).or_insert_with(|| {
+                self.added.notify_one();
+                None
+            });
+        }
+    }
+
+    pub(super) fn coverage(&self, scope: &PolicyScope) -> Coverage {
+        let nodes = lock(&self.nodes);
+        let missed = nodes.iter().filter(|(_, pods)| pods.iter().flatten().any(|pod| scope.selects(pod)));
+        Coverage {
+            missed_nodes: missed.map(|(name, _)| name.clone()).collect(),
+            is_unknown: nodes.values().any(Option::is_none),
+        }
+    }
+
+    /// Lists the nodes' pods until it is dropped. `watcher` has the namespaces' labels.
+    pub(super) async fn run(&self, client: &Client, watcher: &PodWatcher, on_change: impl Fn()) {
+        watcher.namespaces.first_listed().await;
+        loop {
+            let names: Vec<_> = lock(&self.nodes).keys().cloned().collect();
+            for name in names {
+                match self.list(client, watcher, &name).await.map(Some) {
+                    Ok(pods) => {
+                        if let Some(known) = lock(&self.nodes).get_mut(&name).filter(|known| **known != pods)
+                        {
+                            *known = pods;
+                            on_change();
+                        }
+                    }
+                    Err(error) => warn!("{error}"),
+                }
+                sleep(NODE_GAP).await;
+            }
+            timeout(PASS_GAP, self.added.notified()).await.unwrap_or_default();
+        }
+    }
+
+    async fn list(
+        &self,
+        client: &Client,
+        watcher: &PodWatcher,
+        node: &str,
+    ) -> Result<BTreeSet<PodSummary>, ApiError> {
+        // The API server answers this from its cache, which has an index by node.
+        let fields = format!("spec.nodeName={node},status.phase!=Succeeded,status.phase!=Failed");
+        let params = ListParams::default().fields(&fields).match_any();
+        let pods = Object::<PartialObjectMeta<Pod>>::api(client, "").list(&params).await;
+        let summarise = |pod: Object<PartialObjectMeta<Pod>>| {
+            let namespace = pod.metadata.namespace.unwrap_or_default();
+            PodSummary {
+                namespace_labels: watcher.namespaces.get(&Key::global(&namespace)).unwrap_or_default(),
+                labels: pod.metadata.labels.unwrap_or_default(),
+                is_exempt: self.exempt_namespaces.contains(&namespace),
+            }
+        };
+        Ok(pods.attempt("list the pods of Node", node)?.items.into_iter().map(summarise).collect())
+    }
+}
