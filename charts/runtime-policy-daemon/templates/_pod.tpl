@@ -44,7 +44,7 @@ scheduler holds a clean-up back until the node's daemon has gone, and no policy 
 {{- include "kubetrust.pod" $ }}
 {{- /* It learns the node's addresses from its interfaces, and needs no network plugin. */}}
 hostNetwork: true
-{{- /* It finds a pod's network namespace through its processes, to reset a connection that is blocked. */}}
+{{- /* Through a pod's processes it finds the network namespace of a blocked connection, and the links in an image. */}}
 hostPID: true
 dnsPolicy: ClusterFirstWithHostNet
 containers:

@@ -1,67 +1,5 @@
 // The open and exec behaviours, as LSM programs for a pod's cgroup or, before Linux 6.0, for the whole machine.
-#include "shared.h"
-
-#include <bpf/bpf_core_read.h>
-
-// The few fields of the kernel's that are read. The loader finds their offsets in the running kernel.
-#pragma clang attribute push(__attribute__((preserve_access_index)), apply_to = record)
-struct vfsmount {
-	int mnt_flags;
-};
-struct mount {
-	struct vfsmount mnt;
-	void *mnt_ns;
-};
-struct path {
-	struct vfsmount *mnt;
-	void *dentry;
-};
-struct fs_struct {
-	struct path root;
-};
-struct file {
-	struct path f_path;
-	unsigned int f_mode;
-	unsigned int f_flags;
-};
-struct linux_binprm {
-	struct file *file;
-};
-struct kernfs_node {
-	const char *name;
-};
-struct cgroup {
-	struct kernfs_node *kn;
-};
-struct css_set {
-	struct cgroup *dfl_cgrp;
-};
-struct task_struct {
-	struct css_set *cgroups;
-	struct fs_struct *fs;
-	struct task_struct *real_parent;
-};
-struct pt_regs___x86 {
-	unsigned long si, dx, orig_ax;
-};
-struct pt_regs___arm64 {
-	__u64 regs[31];
-	__s32 syscallno;
-};
-#pragma clang attribute pop
-
-enum { EPERM = 1, EINVAL = 22, ENAMETOOLONG = 36 };
-// In f_flags: the open that an exec makes.
-#define OPEN_FOR_EXEC 0x20
-// In f_mode: an open that the kernel makes for itself, as overlayfs does for the file behind the one just judged.
-#define OPEN_BY_KERNEL 0x20000000
-// In mnt_flags: the kernel's own mount of a file system, such as that of memfds.
-#define MNT_INTERNAL 0x4000
-// In mnt_ns: a mount that is in no namespace, and never was.
-#define MNT_NS_INTERNAL ((void *)-EINVAL)
-// Stands in a key for a path that cannot be read. Every deny covers it.
-#define UNREADABLE 1
-#define KEY_PATH_BYTES 255
+#include "paths.h"
 
 #define ARGUMENTS 8
 #define ARGUMENT_BYTES 128
@@ -71,43 +9,16 @@ struct exec_event {
 	char argv[ARGUMENTS][ARGUMENT_BYTES];
 };
 
-struct long_path {
-	char bytes[4096];
-};
-
-// Room for one call. A per-CPU buffer would not do, since the programs can be preempted.
+// The exec and open rules of a running container, with what the links in their values lead to. Under a pod's cgroup are
+// those for its containers that are still starting. Without an entry, the pod's own rules apply.
 struct {
-	__uint(type, BPF_MAP_TYPE_TASK_STORAGE);
+	__uint(type, BPF_MAP_TYPE_HASH_OF_MAPS);
+	__uint(max_entries, 16384);
 	__uint(map_flags, BPF_F_NO_PREALLOC);
-	__type(key, int);
-	__type(value, struct long_path);
-} long_paths SEC(".maps");
-
-// Puts the path after the tag, cut short if need be, and gives the key's length.
-static __always_inline __u32 read_path(struct file *file, struct key *key)
-{
-	char *path = (char *)key->data + 1;
-	long length = bpf_d_path(&file->f_path, path, KEY_PATH_BYTES);
-	// The root is not below itself, so "/*" must not match it.
-	if (length == 2 && path[0] == '/')
-		path[0] = 0;
-	if (length > 0)
-		return 1 + length;
-	if (length == -ENAMETOOLONG) {
-		struct task_struct *task = bpf_get_current_task_btf();
-		struct long_path *room = bpf_task_storage_get(&long_paths, task, NULL, BPF_LOCAL_STORAGE_GET_F_CREATE);
-		if (room) {
-			length = bpf_d_path(&file->f_path, room->bytes, sizeof(room->bytes));
-			if (length > 0)
-				bpf_probe_read_kernel(path, KEY_PATH_BYTES, room->bytes);
-			bpf_task_storage_delete(&long_paths, task);
-		}
-	}
-	if (length > 0)
-		return sizeof(key->data);
-	path[0] = UNREADABLE;
-	return 2;
-}
+	__type(key, __u64);
+	__uint(pinning, LIBBPF_PIN_BY_NAME);
+	__array(values, struct trie);
+} path_rules SEC(".maps");
 
 // To list a directory or copy a file up, overlayfs opens it again through a private mount of the layer, which no
 // process can reach. The path there is not the container's.
@@ -122,13 +33,10 @@ static __always_inline bool is_conmon(const struct place *place)
 {
 	if (place->container != bpf_get_current_cgroup_id())
 		return false;
-	static const char prefix[] = "crio-conmon-";
 	struct task_struct *task = (void *)bpf_get_current_task();
-	char name[sizeof(prefix)] = {}, difference = 0;
+	char name[sizeof("crio-conmon-")] = {};
 	bpf_probe_read_kernel_str(name, sizeof(name), BPF_CORE_READ(task, cgroups, dfl_cgrp, kn, name));
-	for (int i = 0; i < sizeof(prefix) - 1; i++)
-		difference |= name[i] ^ prefix[i];
-	return !difference;
+	return starts_with(name, "crio-conmon-");
 }
 
 // A container's first program has a root that its parent, the runtime, has not. The hooks that the runtime runs before
@@ -137,23 +45,6 @@ static __always_inline bool is_hook(void)
 {
 	struct task_struct *task = (void *)bpf_get_current_task();
 	return BPF_CORE_READ(task, fs, root.dentry) == BPF_CORE_READ(task, real_parent, fs, root.dentry);
-}
-
-// The arguments as the caller gave them to execve or execveat. Another thread can have changed them since.
-static __always_inline const char *const *user_argv(void)
-{
-	void *registers = (void *)bpf_task_pt_regs(bpf_get_current_task_btf());
-	struct pt_regs___x86 *x86 = registers;
-	struct pt_regs___arm64 *arm = registers;
-	if (bpf_core_field_exists(x86->orig_ax)) {
-		long call = BPF_CORE_READ(x86, orig_ax);
-		return (void *)(call == 59 ? BPF_CORE_READ(x86, si) : call == 322 ? BPF_CORE_READ(x86, dx) : 0);
-	}
-	if (bpf_core_field_exists(arm->syscallno)) {
-		long call = BPF_CORE_READ(arm, syscallno);
-		return (void *)(call == 221 ? BPF_CORE_READ(arm, regs[1]) : call == 281 ? BPF_CORE_READ(arm, regs[2]) : 0);
-	}
-	return NULL;
 }
 
 // Each exec is sent with its arguments, which a filter may ask about.
@@ -177,8 +68,67 @@ static __always_inline bool report_exec(const struct hit *hit, __u32 pid)
 	return true;
 }
 
-static __always_inline bool is_refused(struct file *file, enum tag tag)
+// This is not inlined, since a program and the functions that it calls share 512 bytes of stack.
+static __noinline void report_file(struct hit *hit, enum tag tag, __u32 flags)
 {
+	__u32 pid = bpf_get_current_pid_tgid() >> 32;
+	hit->flags |= blocks(flags) ? BLOCKED : 0;
+	bpf_get_current_comm(hit->comm, sizeof(hit->comm));
+	if (tag == OPEN || !report_exec(hit, pid))
+		report(hit, pid);
+}
+
+// Adds the verdicts on the other names of a process's file, if the hit's path is one. The path is then overwritten.
+static __always_inline __u32 judge_process_file(__u32 flags, void *rules, struct hit *hit)
+{
+	struct process_path parsed = {};
+	if (!parse_process_path(&hit->key, &parsed))
+		return flags;
+	hit->flags |= PROCESS_FILE | (parsed.is_own ? OWN_PROCESS_FILE : 0);
+	return with_process_names(flags, rules, &hit->key, &parsed);
+}
+
+// The verdict on the file itself. If that is to be reported, the hit has its path.
+static __always_inline __u32 judge_real_path(void *rules, struct hit *hit, struct file *file, struct linux_binprm *exec)
+{
+	__u32 length = read_real_path(file, &hit->key);
+	if (exec) {
+		long interpreter = exec->interp == exec->filename ? 0 : (long)exec->interp;
+		if (append_applet(&hit->key, length, (long)file->f_path.dentry->d_name.name, interpreter)) {
+			length += APPLET_BYTES;
+			hit->flags |= HAS_APPLET;
+		}
+	}
+	__u32 flags = flags_for(rules, &hit->key, length);
+	bool needs_other_names = flags & HAS_PROCESSES || is_reported(flags);
+	if (!exec && needs_other_names && file->f_path.mnt->mnt_sb->s_magic == PROC_SUPER_MAGIC) {
+		flags = judge_process_file(flags, rules, hit);
+		if (hit->flags & PROCESS_FILE && is_reported(flags))
+			bpf_d_path(&file->f_path, path_in(&hit->key), KEY_PATH_BYTES);
+	}
+	return flags;
+}
+
+// The denies that list the path as it was written. No allow counts here, since a pod can make a link of any name.
+static __always_inline __u32 judge_written_path(void *rules, struct hit *hit, const char *written)
+{
+	hit->flags = (hit->flags & STARTING) | AS_WRITTEN;
+	__u32 length = read_written_path(written, &hit->key);
+	if (!length)
+		return 0;
+	__u32 flags = flags_for(rules, &hit->key, length);
+	if (starts_with(path_in(&hit->key), "/proc/"))
+		flags = judge_process_file(flags, rules, hit);
+	if (!(flags & (DENY | WATCH)))
+		return 0;
+	read_written_path(written, &hit->key);
+	return has_parent_step(&hit->key) ? 0 : flags & (DENY | WATCH | QUIET);
+}
+
+// `exec` is NULL for an open.
+static __always_inline bool is_refused(struct file *file, struct linux_binprm *exec)
+{
+	enum tag tag = exec ? EXEC : OPEN;
 	if (tag == OPEN && file->f_mode & OPEN_BY_KERNEL)
 		return false;
 	struct place place;
@@ -193,38 +143,51 @@ static __always_inline bool is_refused(struct file *file, enum tag tag)
 		bpf_map_update_elem(&containers, &place.container, &started, BPF_NOEXIST);
 	}
 
+	__u64 owner = place.stage == RUNNING ? place.container : place.pod;
+	rules = bpf_map_lookup_elem(&path_rules, &owner) ?: rules;
 	struct hit hit = { place.pod, place.container, .key.data = { tag, UNREADABLE } };
 	// Without a deny there is no need for the path.
 	if (!flags_for(rules, &hit.key, 2))
 		return false;
-	__u32 flags = flags_for(rules, &hit.key, read_path(file, &hit.key));
+	__u32 flags = judge_real_path(rules, &hit, file, exec);
+	// /dev/stdout leads to "pipe:[N]", which no value can allow and which the process holds already.
+	if (tag == OPEN && path_in(&hit.key)[0] == 'p')
+		return false;
 	if (place.stage != RUNNING) {
 		flags &= ~(DEFAULT_DENY | DEFAULT_WATCH);
-		hit.flags = STARTING;
+		hit.flags |= STARTING;
 	}
 	if (is_reported(flags)) {
-		// /dev/stdout leads to "pipe:[N]", which no value can allow and which the process holds already.
-		if (tag == OPEN && (hit.key.data[1] == 'p' || is_in_layer(file)))
+		if (tag == OPEN && is_in_layer(file))
 			return false;
-		__u32 pid = bpf_get_current_pid_tgid() >> 32;
-		hit.flags |= blocks(flags) ? BLOCKED : 0;
-		bpf_get_current_comm(hit.comm, sizeof(hit.comm));
-		if (tag == OPEN || !report_exec(&hit, pid))
-			report(&hit, pid);
+		report_file(&hit, tag, flags);
 	}
-	return blocks(flags);
+
+	const char *written = flags & DENY ? NULL : written_path(exec);
+	__u32 denies = written ? judge_written_path(rules, &hit, written) & ~(flags & WATCH) : 0;
+	if (is_reported(denies)) {
+		if (tag == OPEN && is_in_layer(file))
+			return false;
+		report_file(&hit, tag, denies);
+	}
+	return blocks(flags | denies);
+}
+
+static __always_inline bool is_exec_refused(struct linux_binprm *exec)
+{
+	return is_refused(exec->file, exec);
 }
 
 SEC("lsm_cgroup/file_open")
 int pod_open(void **arguments)
 {
-	return !is_refused(arguments[0], OPEN);
+	return !is_refused(arguments[0], NULL);
 }
 
 SEC("lsm_cgroup/bprm_check_security")
 int pod_exec(void **arguments)
 {
-	return !is_refused(((struct linux_binprm *)arguments[0])->file, EXEC);
+	return !is_exec_refused(arguments[0]);
 }
 
 // Left alone, the compiler negates the flag, and the verifier no longer knows that the result is an error number.
@@ -240,11 +203,11 @@ static __always_inline int error_if(bool is_refused)
 SEC("lsm/file_open")
 int machine_open(void **arguments)
 {
-	return error_if(is_refused(arguments[0], OPEN));
+	return error_if(is_refused(arguments[0], NULL));
 }
 
 SEC("lsm/bprm_check_security")
 int machine_exec(void **arguments)
 {
-	return error_if(is_refused(((struct linux_binprm *)arguments[0])->file, EXEC));
+	return error_if(is_exec_refused(arguments[0]));
 }

@@ -61,6 +61,8 @@ enum verdict_flag {
 	HAS_PORTS = 128,
 	// For DNS: some policy has network rules, so responses are read.
 	LEARNS = 256,
+	// For OPEN: some value starts with "/proc/self", or with a wildcard for the process.
+	HAS_PROCESSES = 512,
 };
 
 struct verdict {
@@ -83,7 +85,18 @@ struct container {
 	__u64 stage;
 };
 
-enum hit_flag { BLOCKED = 1, STARTING = 2, REPLY = 4 };
+enum hit_flag {
+	BLOCKED = 1,
+	STARTING = 2,
+	REPLY = 4,
+	// The path is in the directory of a process, or even in that of the process that opens it.
+	PROCESS_FILE = 8,
+	OWN_PROCESS_FILE = 16,
+	// The path's NUL is followed by the applet that a multi-call program is to run.
+	HAS_APPLET = 32,
+	// The path is the one that the process gave, before any link was followed.
+	AS_WRITTEN = 64,
+};
 
 // Cgroups are named by their ids.
 struct hit {

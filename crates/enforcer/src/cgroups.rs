@@ -68,9 +68,9 @@ impl Tree {
     }
 
     /// The cgroups of a pod's containers, each with the runtime's id.
-    pub(crate) fn containers(&mut self, pod: &Path) -> Vec<(u64, String)> {
+    pub(crate) fn containers(&mut self, pod: &Path) -> Vec<(Cgroup, String)> {
         let children = self.children(pod, true).into_iter();
-        children.map(|(name, cgroup)| (cgroup.id, container_id(&name).to_owned())).collect()
+        children.map(|(name, cgroup)| (cgroup, container_id(&name).to_owned())).collect()
     }
 
     /// Whether every directory could be read since the last call.
@@ -158,7 +158,8 @@ mod tests {
             assert!(rustix::io::read(tree.changes(), &mut [0; 512]).is_ok(), "{path}");
             let containers = tree.find(&["a-1"]).remove(0).map(|pod| tree.containers(&pod.path));
             let id = rustix::fs::stat(root.path().join(path)).unwrap().st_ino;
-            assert_eq!(containers, is_found.then(|| vec![(id, "c1".to_owned())]), "{path}");
+            let cgroup = Cgroup { id, path: root.path().join(path) };
+            assert_eq!(containers, is_found.then(|| vec![(cgroup, "c1".to_owned())]), "{path}");
 
             fs::remove_dir_all(root.path().join(path.split('/').next().unwrap())).unwrap();
             assert_eq!(

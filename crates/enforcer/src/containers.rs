@@ -13,6 +13,12 @@ use crate::{Placement, Pod, layout, slots};
 /// A kubelet reports no status while a `postStart` hook runs, which a pod could otherwise spin out for ever.
 const LONGEST_START: Duration = Duration::from_secs(15);
 
+pub(crate) struct RunningContainer {
+    /// The id of its pod's cgroup.
+    pub(crate) pod: u64,
+    pub(crate) cgroup: Cgroup,
+}
+
 pub(crate) struct Containers {
     map: MapHandle,
     /// Since when each cgroup has been seen without its pod's status showing it.
@@ -28,17 +34,18 @@ impl Containers {
         Self { map, unlisted: HashMap::new(), are_starting: false, stale: HashSet::new() }
     }
 
-    /// Notes their names too, and gives the pods that are not as they should be.
-    pub(crate) fn mark(
+    /// Gives the containers that count as running, and the pods that are not as they should be. Notes their names too.
+    pub(crate) fn find_running(
         &mut self,
         pods: &[(&Pod, &Cgroup)],
         tree: &mut Tree,
         names: &mut Names,
         now: Instant,
-    ) -> HashMap<u64, Placement> {
+    ) -> (Vec<RunningContainer>, HashMap<u64, Placement>) {
         // Read before the directories, so that a container that starts meanwhile is not taken for one that has gone.
         self.stale = self.map.keys().collect();
-        let (before, mut faults) = (std::mem::take(&mut self.unlisted), HashMap::new());
+        let before = std::mem::take(&mut self.unlisted);
+        let (mut running, mut faults) = (Vec::new(), HashMap::new());
         for (pod, cgroup) in pods {
             names.note(cgroup.id, &pod.id, now);
             self.stale.remove(&cgroup.id.to_ne_bytes()[..]);
@@ -46,27 +53,34 @@ impl Containers {
             if containers.is_empty() && !pod.containers.is_empty() {
                 faults.insert(cgroup.id, Placement::Empty);
             }
-            for (id, name) in containers {
+            for (container, name) in containers {
+                let id = container.id;
                 names.note(id, &name, now);
                 self.stale.remove(&id.to_ne_bytes()[..]);
                 let mut is_overdue = || {
                     let since = self.unlisted.entry(id).or_insert(before.get(&id).copied().unwrap_or(now));
                     now.duration_since(*since) >= LONGEST_START
                 };
-                let is_running =
-                    pod.containers.contains(&name) || (!name.starts_with("conmon-") && is_overdue());
-                let mark = || {
-                    self.map.update(&id.to_ne_bytes(), &layout::running_container(cgroup.id), MapFlags::ANY)
-                };
-                if let Some(Err(error)) = is_running.then(mark) {
-                    faults.insert(
-                        cgroup.id,
-                        Placement::Failed(format!("cannot mark a container as running: {error}")),
-                    );
+                if pod.containers.contains(&name) || (!name.starts_with("conmon-") && is_overdue()) {
+                    running.push(RunningContainer { pod: cgroup.id, cgroup: container });
                 }
             }
         }
         self.are_starting = self.unlisted.values().any(|since| now.duration_since(*since) < LONGEST_START);
+        (running, faults)
+    }
+
+    /// Gives the pods of those that could not be marked.
+    pub(crate) fn mark(&self, running: &[RunningContainer]) -> HashMap<u64, Placement> {
+        let mut faults = HashMap::new();
+        for RunningContainer { pod, cgroup } in running {
+            let marked =
+                self.map.update(&cgroup.id.to_ne_bytes(), &layout::running_container(*pod), MapFlags::ANY);
+            if let Err(error) = marked {
+                faults
+                    .insert(*pod, Placement::Failed(format!("cannot mark a container as running: {error}")));
+            }
+        }
         faults
     }
 

@@ -18,6 +18,7 @@ use crate::hits::{Names, Reader, Unnamed};
 use crate::layout::{self, number};
 use crate::links::{MACHINE, Pins};
 use crate::migration::PinsV1;
+use crate::paths::PathRules;
 use crate::programs::{Family, Programs};
 use crate::resets::Resets;
 use crate::rules::{Digest, PodRules};
@@ -75,6 +76,7 @@ pub struct Enforcer {
     answers: Answers,
     resets: Resets,
     containers: Containers,
+    path_rules: PathRules,
     reader: Reader,
     /// The pins of an older daemon, until they are lifted, and the hits that they still held.
     pins_v1: Option<PinsV1>,
@@ -117,6 +119,7 @@ impl Enforcer {
             files: load_files(&options, &pins, &tree),
             pods: pins.map("pods")?,
             containers: Containers::new(pins.map("containers")?),
+            path_rules: PathRules::default(),
             generation: pins.map("generation")?,
             answers: Answers::new(&pins)?,
             resets: Resets::new(&pins)?,
@@ -174,7 +177,14 @@ impl Enforcer {
         let found: Vec<_> =
             pods.iter().zip(&cgroups).filter_map(|(pod, cgroup)| Some((pod, cgroup.as_ref()?))).collect();
         let now = Instant::now();
-        let mut odd = self.containers.mark(&found, &mut self.tree, &mut self.names, now);
+        let (running, mut odd) = self.containers.find_running(&found, &mut self.tree, &mut self.names, now);
+        // A default deny must not start before the links that its allow list names have been followed.
+        let path_faults = match self.files {
+            Ok(_) => self.path_rules.update(&self.pins, &found, &running),
+            Err(_) => HashMap::new(),
+        };
+        odd.extend(path_faults.into_iter().map(|(id, fault)| (id, Placement::Failed(fault))));
+        odd.extend(self.containers.mark(&running));
         self.names.age(std::mem::replace(&mut self.last_look, now), now);
         let mut faults = self.swap_tries(&found);
         // Before our programs judge anything, and again for what the older ones learnt until ours were attached.
@@ -187,6 +197,9 @@ impl Enforcer {
         // What could not be read may still be there.
         let lifted = self.tree.take_fault().and(migrated).and(self.migrate()).and_then(|()| {
             self.lift_others(&found.iter().map(|(_, cgroup)| cgroup.id).collect(), faults.is_empty())?;
+            if self.files.is_ok() {
+                self.path_rules.lift_others(&self.pins, |pod| faults.contains_key(&pod))?;
+            }
             self.containers.forget_stale()
         });
         odd.extend(faults.into_iter().map(|(id, fault)| (id, Placement::Failed(fault))));
@@ -341,16 +354,17 @@ impl Enforcer {
     fn name(&mut self, hits: Vec<Unnamed>) -> Vec<Hit> {
         let strangers = hits.iter().filter(|(_, container, _)| self.names.get(*container).is_none());
         for pod in strangers.map(|(pod, ..)| *pod).collect::<HashSet<_>>() {
-            for (id, name) in
+            for (container, name) in
                 self.slots.get(&pod).map(|(it, _)| self.tree.containers(&it.path)).unwrap_or_default()
             {
-                self.names.note(id, &name, self.last_look);
+                self.names.note(container.id, &name, self.last_look);
             }
         }
         let name = |(pod, container, mut hit): Unnamed| {
             if let Target::Net(connection) = &mut hit.target {
                 connection.looked_up = self.answers.looked_up(pod, connection.address);
             }
+            self.path_rules.explain(pod, container, &mut hit);
             Hit {
                 pod: self.names.get(pod),
                 container: self.names.get(container).filter(|_| container != pod),

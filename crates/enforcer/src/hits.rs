@@ -13,7 +13,7 @@ use crate::layout::{ARGUMENT_BYTES, BLOCKED, LOSSES, REPLY, STARTING, number, ta
 use crate::links::open_map;
 use crate::ring::Ring;
 use crate::target::until_nul;
-use crate::{Behavior, Cause, Direction, Rules, Target};
+use crate::{Aliases, Behavior, Cause, Direction, Rules, Target};
 
 /// Counters outlast their pod by up to an interval.
 const AFTERLIFE: Duration = Duration::from_secs(30);
@@ -30,6 +30,8 @@ pub struct Hit {
     pub container: Option<Arc<str>>,
     /// What it did.
     pub target: Target,
+    /// The other names that its file has, if it is about a file.
+    pub aliases: Aliases,
     /// Whether the kernel refused it.
     pub blocked: bool,
     /// Whether the container was not yet in its pod's status, so that no default deny applied.
@@ -47,9 +49,9 @@ pub struct Hit {
 impl Hit {
     /// Why one policy objects to it, if it does.
     pub fn cause(&self, rules: &Rules) -> Option<Cause> {
-        rules
-            .condemn(&self.target)
-            .filter(|cause| !(self.starting || self.is_reply) || *cause == Cause::Listed)
+        let spares_default_deny = self.starting || self.is_reply || self.aliases.is_as_written();
+        let cause = rules.condemn_with(&self.target, &self.aliases);
+        cause.filter(|cause| !spares_default_deny || *cause == Cause::Listed)
     }
 }
 
@@ -173,15 +175,16 @@ fn decode(mut record: &[u8], count: u64) -> Option<Unnamed> {
     let [pid, argc] = [(); 2].map(|()| take(record).map_or(0, u32::from_ne_bytes));
     let is_reply = flags & REPLY != 0;
     let direction = if is_reply { Direction::Ingress } else { Direction::Egress };
-    let target = Target::decode(
+    let mut target = Target::decode(
         &key,
         direction,
         record.chunks(ARGUMENT_BYTES).take(argc as usize).map(text).collect(),
     )?;
+    let aliases = Aliases::decode(&mut target, &key, flags);
     let (blocked, starting) = (flags & BLOCKED != 0, flags & STARTING != 0);
     Some((
         pod,
         container,
-        Hit { pod: None, container: None, target, blocked, starting, is_reply, comm, pid, count },
+        Hit { pod: None, container: None, target, aliases, blocked, starting, is_reply, comm, pid, count },
     ))
 }

@@ -2,8 +2,11 @@
 
 use std::net::IpAddr;
 
-use crate::layout::{HIDDEN_ALPN, HOST_TAG, KEY_BYTES, KEY_DATA_BYTES, LABEL_MARK, NAME_TAG, UNREADABLE};
-use crate::{Alpn, Behavior, Connection, HostId, Protocol, Side, Target, Value};
+use crate::layout::{
+    ANY_PROCESS, HIDDEN_ALPN, HOST_TAG, KEY_BYTES, KEY_DATA_BYTES, LABEL_MARK, NAME_TAG, OWN_PROCESS,
+    UNREADABLE,
+};
+use crate::{Alpn, Behavior, Connection, HostId, Protocol, Side, Target, Value, paths};
 
 /// The `dns` lists are judged in user space alone, with the labels reversed so that a parent is a prefix.
 pub(crate) const QUESTION_TAG: u8 = 255;
@@ -11,8 +14,11 @@ pub(crate) const QUESTION_TAG: u8 = 255;
 /// The class of ports that an address or a host has after its tag.
 const EVERY_PORT: &[u8] = &[0, 0];
 
+/// How the kernel ends the path of a file that has been deleted.
+const DELETED: &[u8] = b" (deleted)\0";
+
 /// In this order a prefix comes directly before all that it covers.
-#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub(crate) struct Key {
     /// Without a bit set beyond the length.
     pub(crate) bytes: Box<[u8]>,
@@ -81,6 +87,28 @@ impl Key {
         Self::new(QUESTION_TAG, &[name.rsplit('.').collect::<Vec<_>>().join(".").as_bytes(), end])
     }
 
+    /// The prefixes that stand for a file, or with a final `/` for everything below a directory.
+    pub(crate) fn of_path(behavior: Behavior, path: &[u8]) -> Vec<Self> {
+        let path = paths::with_process_marker(path);
+        let ends: &[&[u8]] = if path.ends_with(b"/") { &[b""] } else { &[b"\0", DELETED] };
+        ends.iter().map(|end| Self::new(behavior as u8, &[&path, end])).collect()
+    }
+
+    /// The behaviour and the absolute path, if this is the first key that [`Self::of_path`] gives for one.
+    pub(crate) fn path(&self) -> Option<(Behavior, &[u8])> {
+        let behavior = [Behavior::Exec, Behavior::Open].into_iter().find(|it| *it as u8 == self.tag())?;
+        let path = match &self.bytes[1..] {
+            bytes if !bytes.starts_with(b"/") || bytes.ends_with(DELETED) => return None,
+            bytes if bytes.ends_with(b"/") => bytes,
+            bytes => bytes.strip_suffix(b"\0")?,
+        };
+        Some((behavior, path))
+    }
+
+    pub(crate) fn is_open_of_process_file(&self) -> bool {
+        matches!(*self.bytes, [tag, ANY_PROCESS | OWN_PROCESS, ..] if tag == Behavior::Open as u8)
+    }
+
     /// The prefixes that stand for a value on one side of a list. `*` and a Service have none.
     pub(crate) fn of_value(behavior: Behavior, side: Side, value: &Value) -> Vec<Self> {
         let key = |parts: &[&[u8]]| Self::new(behavior as u8, parts);
@@ -88,31 +116,26 @@ impl Key {
         let unseen = |parts: &[&[u8]]| (side == Side::Deny).then(|| key(parts));
         let tls = Protocol::Tls as u8;
         let keys = match value {
-            Value::All | Value::Service(..) => [None, None, None],
-            Value::Net(net, _) => {
-                [Self::address(net.addr()).head(32 + u16::from(net.prefix_len())), None, None]
-            }
-            Value::Host(name, _) if behavior == Behavior::Dns => {
-                [Some(Self::reversed(name, b"\0")), None, None]
-            }
+            Value::All | Value::Service(..) => [None, None],
+            Value::Net(net, _) => [Self::address(net.addr()).head(32 + u16::from(net.prefix_len())), None],
+            Value::Host(name, _) if behavior == Behavior::Dns => [Some(Self::reversed(name, b"\0")), None],
             Value::Subdomains(name, _) if behavior == Behavior::Dns => {
-                [Some(Self::reversed(name, b".")), None, None]
+                [Some(Self::reversed(name, b".")), None]
             }
             Value::Host(..) | Value::Subdomains(..) => {
-                [value.host().map(|host| Self::host(HostId::of(&host))), None, None]
+                [value.host().map(|host| Self::host(HostId::of(&host))), None]
             }
-            Value::Protocol(protocol, None) => [Some(key(&[&[*protocol as u8]])), None, None],
-            Value::Protocol(_, Some(alpn)) => [
-                Some(key(&[&[tls, alpn.len() as u8], alpn.as_bytes()])),
-                unseen(&[&[tls, HIDDEN_ALPN]]),
-                None,
-            ],
-            Value::Path(path) => {
-                let [present, deleted] =
-                    [&b"\0"[..], b" (deleted)\0"].map(|end| Some(key(&[path.as_bytes(), end])));
-                [present, deleted, unseen(&[&[UNREADABLE]])]
+            Value::Protocol(protocol, None) => [Some(key(&[&[*protocol as u8]])), None],
+            Value::Protocol(_, Some(alpn)) => {
+                [Some(key(&[&[tls, alpn.len() as u8], alpn.as_bytes()])), unseen(&[&[tls, HIDDEN_ALPN]])]
             }
-            Value::Below(directory) => [Some(key(&[directory.as_bytes()])), unseen(&[&[UNREADABLE]]), None],
+            // The root is not below itself, so its key has no slash.
+            Value::Path(path) if path == "/" => [Some(key(&[b"\0"])), unseen(&[&[UNREADABLE]])],
+            Value::Path(path) | Value::Below(path) => {
+                let mut keys = Self::of_path(behavior, path.as_bytes());
+                keys.extend(unseen(&[&[UNREADABLE]]));
+                return keys;
+            }
         };
         keys.into_iter().flatten().collect()
     }

@@ -14,6 +14,9 @@ pub(crate) const HOST_TAG: u8 = 8;
 pub(crate) const LABEL_MARK: u8 = 0x80;
 /// Stands for a path that the kernel cannot read.
 pub(crate) const UNREADABLE: u8 = 1;
+/// Stand for `/proc/*` and `/proc/self` at the start of a path.
+pub(crate) const ANY_PROCESS: u8 = 2;
+pub(crate) const OWN_PROCESS: u8 = 3;
 pub(crate) const HIDDEN_ALPN: u8 = 255;
 /// How many hosts can stand for one address.
 pub(crate) const HOSTS: usize = 10;
@@ -31,10 +34,15 @@ pub(crate) const HAS_HOSTS: u32 = 32;
 pub(crate) const QUIET: u32 = 64;
 pub(crate) const HAS_PORTS: u32 = 128;
 pub(crate) const LEARNS: u32 = 256;
+pub(crate) const HAS_PROCESSES: u32 = 512;
 
 pub(crate) const BLOCKED: u32 = 1;
 pub(crate) const STARTING: u32 = 2;
 pub(crate) const REPLY: u32 = 4;
+pub(crate) const PROCESS_FILE: u32 = 8;
+pub(crate) const OWN_PROCESS_FILE: u32 = 16;
+pub(crate) const HAS_APPLET: u32 = 32;
+pub(crate) const AS_WRITTEN: u32 = 64;
 pub(crate) const ARGUMENT_BYTES: usize = 128;
 /// In the order of their counters.
 pub(crate) const LOSSES: [&str; 3] = ["count_map_full", "ringbuf_full", "name_unreadable"];

@@ -19,6 +19,7 @@ mod key;
 mod layout;
 mod links;
 mod migration;
+mod paths;
 mod programs;
 #[cfg(test)]
 mod released;
@@ -33,6 +34,7 @@ mod value;
 pub use enforcer::{Enforcer, Options, Placement, Pod};
 pub use hits::{Hit, Loss};
 pub use links::cleanup;
+pub use paths::Aliases;
 pub use rules::{Cause, Rules, SearchDomain, Side};
 pub use target::{Alpn, Connection, Direction, HostId, Target, Transport};
 pub use value::{Behavior, Ports, Protocol, Service, Value};

@@ -93,6 +93,8 @@ fn entries() -> Vec<String> {
             (Behavior::Protocol, Side::Allow, "tls/h2"),
             (Behavior::Exec, Side::Deny, "/bin/sh"),
             (Behavior::Open, Side::Deny, "/etc/*"),
+            (Behavior::Open, Side::Deny, "/proc/*/environ"),
+            (Behavior::Open, Side::Allow, "/proc/thread-self/attr/*"),
         ],
     );
     let watching = rules(
@@ -117,6 +119,10 @@ fn entries() -> Vec<String> {
             "hit flags {:?}, losses {:?}",
             [layout::BLOCKED, layout::STARTING, layout::REPLY],
             layout::LOSSES
+        ),
+        format!(
+            "path flags {:?}",
+            [layout::PROCESS_FILE, layout::OWN_PROCESS_FILE, layout::HAS_APPLET, layout::AS_WRITTEN]
         ),
     ];
     trie.into_iter().chain(others).collect()

@@ -22,6 +22,11 @@ pub(crate) struct Budget {
 }
 
 impl Budget {
+    /// One of which `entries` are taken already.
+    pub(crate) fn after(entries: usize) -> Self {
+        Self { entries, ..Self::default() }
+    }
+
     pub(crate) fn admit(&mut self, digest: Digest, rules: &PodRules<'_>) -> Result<(), String> {
         if !self.admitted.contains(&digest) {
             let total = self.entries + rules.size();

@@ -62,7 +62,18 @@ fn opens() {
         ("a monitor policy that counts it", vec![rules(false, &[&format!("open deny {path}")])]),
         ("only network rules", vec![rules(true, &["network deny *"])]),
     ];
+    let link = format!("{directory}/link");
+    std::os::unix::fs::symlink(&path, &link).unwrap();
+    let other_files = [
+        ("4 denies, and the path is a link", link),
+        ("4 denies, and it is /proc/1/stat", "/proc/1/stat".into()),
+    ];
+    let cost_of = |path: &str| {
+        let path = CString::new(path).unwrap();
+        cost(|| drop(rustix::fs::open(&path, OFlags::RDONLY, Mode::empty()).unwrap()))
+    };
     let bare = cost(open);
+    let bare_others = other_files.each_ref().map(|(_, path)| cost_of(path));
     let columns = [false, true].map(|machine_lsm| {
         let mut node = Node::with(machine_lsm);
         assert_eq!(node.enforcer().lsm_fault(), None);
@@ -72,9 +83,14 @@ fn opens() {
         };
         let mut column: Vec<_> = cases.iter().map(&mut measure).collect();
         column.push(node.inside("other", || cost(open)) - bare);
+        node.apply(&[pod("selected", &cases[0].1)]);
+        for ((_, path), bare) in other_files.iter().zip(bare_others) {
+            column.push(node.inside("selected", || cost_of(path)) - bare);
+        }
         column
     });
     let names = cases.iter().map(|(name, _)| *name).chain(["a pod that is not selected"]);
+    let names = names.chain(other_files.iter().map(|(name, _)| *name));
     table(
         &format!("Instructions added to an open and close ({bare})"),
         ["per pod", "machine"],

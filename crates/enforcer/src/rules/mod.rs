@@ -10,7 +10,8 @@ pub use self::hosts::SearchDomain;
 pub(crate) use self::trie::PodRules;
 use crate::key::Key;
 use crate::layout::NAME_TAG;
-use crate::{Behavior, Connection, Direction, HostId, Ports, Target, Value};
+use crate::paths::Link;
+use crate::{Aliases, Behavior, Connection, Direction, HostId, Ports, Target, Value};
 
 pub(crate) type Digest = [u8; 32];
 
@@ -48,6 +49,8 @@ pub struct Rules {
     hosts: BTreeMap<HostId, String>,
     /// That of the entries for those, if there are any.
     hosts_digest: Option<Digest>,
+    /// That of the rules for `exec` and `open`, if there are any.
+    paths_digest: Option<Digest>,
     digest: Digest,
 }
 
@@ -66,13 +69,47 @@ impl Rules {
             let host = value.host().filter(|_| behavior == Behavior::Network);
             hosts.extend(host.map(|host| (HostId::of(&host), host)));
         }
+        Self::from_entries(enforces, entries, stars, filled, hosts)
+    }
+
+    fn from_entries(
+        enforces: bool,
+        mut entries: Vec<(Key, Side, Ports)>,
+        stars: BTreeSet<(Behavior, Side)>,
+        filled: BTreeSet<(Behavior, Side)>,
+        hosts: BTreeMap<HostId, String>,
+    ) -> Self {
         entries.sort_unstable();
         entries.dedup();
         let digest = digest_of(format!("{enforces}{stars:?}{filled:?}"), entries.iter());
         let of_hosts = entries.iter().filter(|(key, ..)| key.tag() == NAME_TAG);
         let hosts_digest = (!hosts.is_empty()).then(|| digest_of(String::new(), of_hosts));
+        let has_paths = filled.iter().any(|(behavior, _)| is_about_files(*behavior as u8));
+        let of_paths = entries.iter().filter(|(key, ..)| is_about_files(key.tag()));
+        let paths_digest = has_paths.then(|| digest_of(format!("{enforces}{stars:?}"), of_paths));
         let lengths = entries.iter().map(|(key, ..)| key.bits).collect();
-        Self { enforces, entries: entries.into(), lengths, stars, filled, hosts, hosts_digest, digest }
+        let entries = entries.into();
+        Self { enforces, entries, lengths, stars, filled, hosts, hosts_digest, paths_digest, digest }
+    }
+
+    /// Only the rules for `exec` and `open`, which also list what their values lead to through `links`.
+    pub(crate) fn with_links(&self, links: &[Link]) -> Self {
+        let own = self.entries.iter().filter(|(key, ..)| is_about_files(key.tag())).cloned();
+        let listed = links.iter().filter(|link| self.lists_exactly(&link.listed, link.side));
+        let entries = own.chain(listed.map(|link| (link.real.clone(), link.side, Ports::ALL))).collect();
+        let [stars, filled] = [&self.stars, &self.filled].map(|lists| {
+            lists.iter().copied().filter(|(behavior, _)| is_about_files(*behavior as u8)).collect()
+        });
+        Self::from_entries(self.enforces, entries, stars, filled, BTreeMap::new())
+    }
+
+    pub(crate) fn paths_digest(&self) -> Option<Digest> {
+        self.paths_digest
+    }
+
+    /// The key of each absolute path in the lists.
+    pub(crate) fn paths(&self) -> impl Iterator<Item = (&Key, Side)> {
+        self.entries.iter().filter(|(key, ..)| key.path().is_some()).map(|(key, side, _)| (key, *side))
     }
 
     /// Whether they block.
@@ -93,13 +130,19 @@ impl Rules {
 
     /// Whether these rules alone object to `target`.
     pub fn condemn(&self, target: &Target) -> Option<Cause> {
-        let (behavior, keys) = (target.behavior(), Key::of_target(target));
+        self.condemn_with(target, &Aliases::default())
+    }
+
+    /// The same for a file that has other names.
+    pub(crate) fn condemn_with(&self, target: &Target, aliases: &Aliases) -> Option<Cause> {
+        let (behavior, keys) = (target.behavior(), aliases.keys(target));
         let connection = if let Target::Net(connection) = target { Some(connection) } else { None };
         let port = connection.map_or(0, Connection::peer_port);
         let lists = |side| {
             let mut heads =
                 keys.iter().flat_map(|key| self.lengths.iter().filter_map(|bits| key.head(*bits)));
             heads.any(|head| self.ports_of(&head, side).any(|ports| ports.contains(port)))
+                || aliases.links().any(|link| link.side == side && self.lists_exactly(&link.listed, side))
         };
         let is_reply = connection.is_some_and(|connection| connection.direction == Direction::Ingress);
         let is_dns = behavior == Behavior::Dns;
@@ -121,9 +164,17 @@ impl Rules {
         equal.map(|(.., ports)| *ports)
     }
 
+    fn lists_exactly(&self, key: &Key, side: Side) -> bool {
+        self.ports_of(key, side).next().is_some()
+    }
+
     fn denies_by_default(&self, behavior: Behavior) -> bool {
         self.stars.contains(&(behavior, Side::Deny))
     }
+}
+
+fn is_about_files(tag: u8) -> bool {
+    tag == Behavior::Exec as u8 || tag == Behavior::Open as u8
 }
 
 fn digest_of<'a>(preamble: String, entries: impl Iterator<Item = &'a (Key, Side, Ports)>) -> Digest {

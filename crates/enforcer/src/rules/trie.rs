@@ -9,7 +9,8 @@ use super::{Digest, Rules, SearchDomain, Side, hosts};
 use crate::Behavior;
 use crate::key::{Key, QUESTION_TAG};
 use crate::layout::{
-    ALLOW, DEFAULT_DENY, DEFAULT_WATCH, DENY, HAS_HOSTS, HAS_PORTS, LEARNS, NAME_TAG, Verdict, WATCH,
+    ALLOW, DEFAULT_DENY, DEFAULT_WATCH, DENY, HAS_HOSTS, HAS_PORTS, HAS_PROCESSES, LEARNS, NAME_TAG, Verdict,
+    WATCH,
 };
 
 /// All that a pod's trie is made from.
@@ -76,6 +77,8 @@ impl<'a> PodRules<'a> {
             .map(|behavior| (Key::new(behavior as u8, &[]), self.by_default(behavior)));
         roots[0].1.flags |=
             flag(HAS_HOSTS, self.hosts_digest().is_some()) | flag(HAS_PORTS, !classes.is_empty());
+        let mut entries = self.policies.iter().flat_map(|rules| &rules.entries);
+        roots[3].1.flags |= flag(HAS_PROCESSES, entries.any(|(key, ..)| key.is_open_of_process_file()));
         for (key, standing) in &roots {
             store(key, standing.verdict())?;
         }

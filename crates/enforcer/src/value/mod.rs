@@ -10,6 +10,7 @@ use std::net::IpAddr;
 use ipnet::IpNet;
 
 pub(crate) use self::network::hostname;
+pub(crate) use self::path::MAX_PATH_BYTES;
 pub use self::ports::Ports;
 
 const MAX_ALPN_BYTES: usize = 16;

@@ -3,7 +3,7 @@
 use super::Value;
 
 /// A key holds 256 bytes, with its tag and a final NUL.
-const MAX_PATH_BYTES: usize = 254;
+pub(crate) const MAX_PATH_BYTES: usize = 254;
 
 pub(super) fn parse(text: &str) -> Result<Value, &'static str> {
     let path = text.trim();
@@ -16,9 +16,18 @@ pub(super) fn parse(text: &str) -> Result<Value, &'static str> {
         _ if path.len() > MAX_PATH_BYTES => {
             Err("a path is at most 254 bytes; deny or allow a directory above it with /*")
         }
-        _ if directory.unwrap_or(path).contains('*') => Err("* can only end a directory, as in /dir/*"),
+        _ if without_process_wildcards(directory.unwrap_or(path)).contains('*') => {
+            Err("* can only end a directory, as in /dir/*, or stand for a process, as in /proc/*/status")
+        }
         Some(directory) => Ok(Value::Below(directory.to_owned())),
-        None if path.ends_with('/') => Err("a path cannot end in /; write /dir/* for what is below it"),
+        None if path.ends_with('/') && path != "/" => {
+            Err("a path cannot end in /; write /dir/* for what is below it")
+        }
         None => Ok(Value::Path(path.to_owned())),
     }
+}
+
+fn without_process_wildcards(path: &str) -> &str {
+    let prefixes = ["/proc/*/task/*/", "/proc/self/task/*/", "/proc/*/"];
+    prefixes.into_iter().find_map(|prefix| path.strip_prefix(prefix)).unwrap_or(path)
 }

@@ -3,10 +3,13 @@
 mod containers;
 mod lifecycle;
 mod paths;
+mod processes;
 mod reports;
 mod runc;
+mod symlinks;
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
+use std::ffi::CString;
 use std::fs::{self, File};
 use std::io;
 use std::os::unix::fs::chroot;
@@ -14,8 +17,9 @@ use std::os::unix::process::CommandExt;
 use std::path::{Path, PathBuf};
 use std::process::Command;
 
-use enforcer::{Hit, Target};
+use enforcer::{Hit, Rules, Target};
 use rustix::io::Errno;
+use rustix::mount::{MountFlags, UnmountFlags};
 use tempfile::TempDir;
 
 use crate::node::{Node, pod, rules};
@@ -57,6 +61,28 @@ impl Machine {
     /// Makes `web` the only selected pod, with one policy.
     fn enforce(&mut self, lines: &[&str]) {
         self.node.apply(&[pod("web", &[rules(true, lines)])]);
+    }
+
+    /// The paths of the findings since the last call, sorted. Every hit must be one that `policy` objects to.
+    fn findings(&mut self, policy: &Rules) -> Vec<String> {
+        let hits = self.node.hits();
+        assert!(hits.iter().all(|hit| hit.cause(policy).is_some()), "{hits:?}");
+        let paths = hits.iter().map(|hit| describe(hit).splitn(4, ' ').last().unwrap().to_owned());
+        BTreeSet::from_iter(paths).into_iter().collect()
+    }
+
+    /// Asserts that a policy refuses just `refused` among `paths` and owns each block. Gives the findings' paths.
+    #[track_caller]
+    fn check(
+        &mut self,
+        lines: &[&str],
+        passes: fn(&str) -> bool,
+        paths: &[&str],
+        refused: &[&str],
+    ) -> Vec<String> {
+        self.enforce(lines);
+        assert_eq!(self.refused("web/main", passes, paths), refused, "{lines:?}");
+        self.findings(&rules(true, lines))
     }
 
     /// Does `work` as a container, given as `POD/CONTAINER`.
@@ -137,6 +163,21 @@ fn runs(path: &str) -> bool {
             .status()
             .inspect(|status| assert!(status.success(), "{path}: {status}")),
     )
+}
+
+struct Mounted(PathBuf);
+
+impl Drop for Mounted {
+    fn drop(&mut self) {
+        rustix::mount::unmount(&self.0, UnmountFlags::DETACH).unwrap();
+    }
+}
+
+fn mount(machine: &Machine, kind: &str, path: &str, options: String) -> Mounted {
+    let (path, options) = (machine.path(path), CString::new(options).unwrap());
+    fs::create_dir(&path).unwrap();
+    rustix::mount::mount(kind, &path, kind, MountFlags::empty(), Some(options.as_c_str())).unwrap();
+    Mounted(path)
 }
 
 const NONE: [&str; 0] = [];

@@ -1,17 +1,14 @@
 //! Which files a value covers.
 
-use std::ffi::CString;
 use std::fs::{self, File, Permissions};
 use std::io;
 use std::os::fd::{AsRawFd, OwnedFd};
 use std::os::unix::fs::{PermissionsExt, symlink};
-use std::path::PathBuf;
 
 use enforcer::{Behavior, Value};
 use rustix::fs::{MemfdFlags, Mode, OFlags};
-use rustix::mount::{MountFlags, UnmountFlags};
 
-use super::{Machine, NONE, each_way, opens, passed, runs};
+use super::{NONE, each_way, mount, opens, passed, runs};
 use crate::node::{pod, rules};
 
 #[test]
@@ -29,6 +26,7 @@ fn a_path_is_compared_whole_and_a_directory_covers_only_what_is_below() {
         machine.enforce(&["open deny *", "open allow /*"]);
         assert_eq!(machine.refused("web/main", opens, &["/", "/etc", "/keys/a"]), ["/"]);
         assert_eq!(machine.seen(), ["web/main blocked open / x1"]);
+        machine.check(&["open deny *", "open allow /"], opens, &["/", "/etc"], &["/etc"]);
 
         // Allow lists are joined, and a deny beats a narrower allow.
         let policies = [
@@ -67,7 +65,7 @@ fn links_are_followed_and_a_script_faces_exec_with_its_interpreter() {
         fs::write(machine.path("/job"), "#!/bin/sh\nexit 0\n").unwrap();
         fs::set_permissions(machine.path("/job"), Permissions::from_mode(0o755)).unwrap();
         for (line, refused, hit) in [
-            ("exec deny /bin/sh", &[][..], None),
+            ("exec deny /bin/sh", &["/bin/sh", "/job"][..], Some("exec /bin/sh x2")),
             ("exec deny /job", &["/job"], Some("exec /job x1")),
             ("exec deny /usr/bin/dash", &["/bin/sh", "/job"], Some("exec /usr/bin/dash x2")),
             ("open deny /usr/bin/dash", &["/bin/sh", "/job"], Some("open /usr/bin/dash x2")),
@@ -192,19 +190,4 @@ fn overlayfs_is_judged_once_and_by_the_path_that_the_container_sees() {
             ["web/main passed open /app/data/new x1", "web/main passed open /app/etc/shadow x1"]
         );
     }
-}
-
-struct Mounted(PathBuf);
-
-impl Drop for Mounted {
-    fn drop(&mut self) {
-        rustix::mount::unmount(&self.0, UnmountFlags::DETACH).unwrap();
-    }
-}
-
-fn mount(machine: &Machine, kind: &str, path: &str, options: String) -> Mounted {
-    let (path, options) = (machine.path(path), CString::new(options).unwrap());
-    fs::create_dir(&path).unwrap();
-    rustix::mount::mount(kind, &path, kind, MountFlags::empty(), Some(options.as_c_str())).unwrap();
-    Mounted(path)
 }

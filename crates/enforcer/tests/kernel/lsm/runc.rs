@@ -1,6 +1,7 @@
 //! The container-start rules, under a real runtime.
 
 use std::fs;
+use std::os::unix::fs::symlink;
 use std::process::{Command, Output, Stdio};
 
 use enforcer::Pod;
@@ -57,5 +58,25 @@ fn runc_sets_a_container_up_unhindered_and_its_first_program_faces_the_denies() 
                 "web/init blocked exec /bin/nc x1"
             ]
         );
+    }
+}
+
+#[test]
+fn a_first_program_is_denied_by_its_link_before_the_image_has_been_read() {
+    for mut machine in each_way() {
+        machine.add_programs(&["/usr/bin/dash"]);
+        symlink("usr/bin", machine.path("/bin")).unwrap();
+        symlink("dash", machine.path("/usr/bin/sh")).unwrap();
+        let policies = [rules(true, &["exec deny /bin/sh"])];
+        machine.node.cgroup("web", "");
+        machine.node.apply(&[Pod { containers: Vec::new(), ..pod("web", &policies) }]);
+        for (container, program) in [("first", "/bin/sh"), ("second", "/usr/bin/sh")] {
+            let denied = run(&machine, container, &[program, "-c", "true"]);
+            assert!(
+                String::from_utf8_lossy(&denied.stderr).contains("operation not permitted"),
+                "{denied:?}"
+            );
+        }
+        assert_eq!(machine.findings(&policies[0]), ["/bin/sh", "/usr/bin/sh"]);
     }
 }

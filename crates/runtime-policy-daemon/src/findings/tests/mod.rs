@@ -88,6 +88,7 @@ fn seen(target: Target, count: u64, second: i64, policies: &[&Arc<Policy>]) -> O
             blocked: false,
             starting: false,
             is_reply: false,
+            aliases: enforcer::Aliases::default(),
             comm: "sh".to_owned(),
             pid: 7,
             count,

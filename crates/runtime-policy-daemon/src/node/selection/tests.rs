@@ -91,6 +91,7 @@ fn exempt_pods_are_never_blocked_even_through_a_forged_mirror() {
             blocked,
             starting: false,
             is_reply: false,
+            aliases: enforcer::Aliases::default(),
             comm: String::new(),
             pid: 0,
             count: 1,

@@ -1,0 +1,263 @@
+//! Decides which real paths a value stands for in one container.
+
+use std::collections::BTreeSet;
+use std::ffi::OsStr;
+use std::os::unix::ffi::OsStrExt;
+use std::path::{Component, Path, PathBuf};
+
+use anyhow::Result;
+
+use crate::key::Key;
+use crate::value::MAX_PATH_BYTES;
+use crate::{Behavior, Side};
+
+/// As many as the kernel follows in one path.
+const MAX_LINKS: usize = 40;
+/// These run the applet that they are called as. `bpf/paths.h` has the same list.
+const MULTI_CALL_PROGRAMS: [&str; 3] = ["busybox", "toybox", "coreutils"];
+const PROGRAM_DIRECTORIES: [&str; 4] = ["/bin", "/usr/bin", "/sbin", "/usr/sbin"];
+
+/// A value on one side of a list, and a prefix that it also stands for.
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub(crate) struct Link {
+    pub(crate) listed: Key,
+    pub(crate) side: Side,
+    pub(crate) real: Key,
+}
+
+/// What is at a path that has no link in its directories.
+#[derive(Clone, Debug, PartialEq)]
+pub(super) enum Node {
+    /// Nothing, or something in another mount than the image's.
+    Unknown,
+    FileOrDirectory,
+    /// It is trusted if the container cannot have made it.
+    Symlink {
+        target: PathBuf,
+        is_trusted: bool,
+    },
+}
+
+/// A container's root file system.
+pub(super) trait Image {
+    fn node(&self, path: &Path) -> Result<Node>;
+    /// The paths of the links that are directly in a directory.
+    fn symlinks_in(&self, directory: &Path) -> Result<Vec<PathBuf>>;
+}
+
+/// Where each of `values` leads in an image, if that is elsewhere.
+pub(super) fn links(values: &BTreeSet<(&Key, Side)>, image: &impl Image) -> Result<Vec<Link>> {
+    let mut links = Vec::new();
+    for &(listed, side) in values {
+        let Some((behavior, value)) = listed.path() else { continue };
+        let real_paths = if value.ends_with(b"/") {
+            below_directory(image, behavior, side, as_path(value))?
+        } else {
+            Vec::from_iter(file(image, behavior, side, as_path(value))?)
+        };
+        // The key of a longer path is cut short, and would allow other paths too.
+        let fits = |real: &&Vec<u8>| side == Side::Deny || real.len() <= MAX_PATH_BYTES;
+        for real in real_paths.iter().filter(|real| *real != value).filter(fits) {
+            links.extend(links_to(listed, side, behavior, real));
+        }
+    }
+    Ok(links)
+}
+
+/// For a container whose image has not been read, the denies go through the links that most images have.
+pub(super) fn presumed_links(values: &BTreeSet<(&Key, Side)>) -> Vec<Link> {
+    let mut links = Vec::new();
+    for &(listed, side) in values.iter().filter(|(_, side)| *side == Side::Deny) {
+        let Some((behavior, value)) = listed.path() else { continue };
+        // Where /usr is not merged, denying all of /usr/bin with /bin could keep the container from ever starting.
+        let is_program = !value.ends_with(b"/")
+            && PROGRAM_DIRECTORIES.iter().any(|directory| as_path(value).starts_with(directory));
+        let real = match value {
+            _ if is_program => {
+                value.strip_prefix(b"/usr").map_or_else(|| [b"/usr", value].concat(), Vec::from)
+            }
+            _ if value.starts_with(b"/var/run/") => value[b"/var".len()..].to_vec(),
+            _ => continue,
+        };
+        links.extend(links_to(listed, side, behavior, &real));
+    }
+    links
+}
+
+/// The link that, in an allow list, admits just this applet of a multi-call program.
+pub(super) fn link_of_applet(image: &impl Image, program: &[u8], applet: &[u8]) -> Option<Vec<u8>> {
+    let wanted = [program, b"\0", applet].concat();
+    let mut candidates =
+        PROGRAM_DIRECTORIES.iter().map(|directory| Path::new(directory).join(as_path(applet)));
+    let is_its_link = |link: &PathBuf| {
+        file(image, Behavior::Exec, Side::Allow, link).is_ok_and(|real| real.as_ref() == Some(&wanted))
+    };
+    candidates.find(is_its_link).map(|link| as_bytes(&link).to_vec())
+}
+
+fn links_to(listed: &Key, side: Side, behavior: Behavior, real: &[u8]) -> impl Iterator<Item = Link> {
+    Key::of_path(behavior, real).into_iter().map(move |real| Link { listed: listed.clone(), side, real })
+}
+
+/// The real path of a file. For `exec`, a link to a multi-call program gives that, a NUL and the applet.
+fn file(image: &impl Image, behavior: Behavior, side: Side, path: &Path) -> Result<Option<Vec<u8>>> {
+    // The root is no file, and its path would stand for everything below it.
+    let Some(real) = follow(image, side, path)?.filter(|real| real.parent().is_some()) else {
+        return Ok(None);
+    };
+    let applet = path.file_name().filter(|_| is_multi_call(&real) && !is_multi_call(path));
+    Ok(match (applet, behavior, side) {
+        (Some(applet), Behavior::Exec, _) => Some([as_bytes(&real), b"\0", applet.as_bytes()].concat()),
+        // Every applet opens the same file. The kernel still denies the path as it is written.
+        (Some(_), _, Side::Deny) => None,
+        _ => Some(as_bytes(&real).to_vec()),
+    })
+}
+
+/// The real path of a directory, with a final `/`. An allowed directory of programs also admits the links in it.
+fn below_directory(image: &impl Image, behavior: Behavior, side: Side, path: &Path) -> Result<Vec<Vec<u8>>> {
+    let Some(directory) = follow(image, side, path)? else { return Ok(Vec::new()) };
+    let prefix = as_bytes(&directory.join("")).to_vec();
+    let mut real_paths = Vec::new();
+    if (behavior, side) == (Behavior::Exec, Side::Allow) {
+        for link in image.symlinks_in(&directory)? {
+            real_paths.extend(file(image, behavior, side, &link)?.filter(|real| !real.starts_with(&prefix)));
+        }
+    }
+    real_paths.push(prefix);
+    Ok(real_paths)
+}
+
+/// Follows the links in a path as the kernel would. An allow list gains nothing from a link that is not trusted, and
+/// then the path leads nowhere. So does one with a loop.
+fn follow(image: &impl Image, side: Side, path: &Path) -> Result<Option<PathBuf>> {
+    let (mut real, mut rest, mut followed) = (PathBuf::from("/"), path.to_owned(), 0);
+    loop {
+        let mut components = rest.components();
+        let Some(component) = components.next() else { return Ok(Some(real)) };
+        let mut after = components.as_path().to_owned();
+        match component {
+            Component::RootDir => real = PathBuf::from("/"),
+            Component::ParentDir => _ = real.pop(),
+            Component::CurDir | Component::Prefix(_) => {}
+            Component::Normal(name) => match image.node(&real.join(name))? {
+                Node::Unknown => return Ok(without_following(real, &rest)),
+                Node::FileOrDirectory => real.push(name),
+                Node::Symlink { is_trusted: false, .. } if side == Side::Allow => return Ok(None),
+                Node::Symlink { .. } if followed == MAX_LINKS => return Ok(None),
+                Node::Symlink { target, .. } => {
+                    after = target.join(after);
+                    followed += 1;
+                }
+            },
+        }
+        rest = after;
+    }
+}
+
+/// Joins what is left of a path that has entered a volume, or that does not exist yet. The kernel names a file of a
+/// Secret or a ConfigMap without the directory that `..data` leads to.
+fn without_following(real: PathBuf, rest: &Path) -> Option<PathBuf> {
+    let mut names = rest.components().filter(|component| component.as_os_str() != "..data");
+    names.try_fold(real, |real, component| (component != Component::ParentDir).then(|| real.join(component)))
+}
+
+fn is_multi_call(path: &Path) -> bool {
+    let name = path.file_name().unwrap_or_default().as_bytes();
+    MULTI_CALL_PROGRAMS.iter().any(|program| name.starts_with(program.as_bytes()))
+}
+
+fn as_path(bytes: &[u8]) -> &Path {
+    Path::new(OsStr::from_bytes(bytes))
+}
+
+fn as_bytes(path: &Path) -> &[u8] {
+    path.as_os_str().as_bytes()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::{Rules, Value};
+
+    /// Each link, its target, and whether it is trusted. The rest exists, unless it is in a volume.
+    struct Symlinks(&'static [(&'static str, &'static str, bool)]);
+
+    impl Image for Symlinks {
+        fn node(&self, path: &Path) -> Result<Node> {
+            Ok(match self.0.iter().find(|(link, ..)| Path::new(link) == path) {
+                Some(&(_, target, is_trusted)) => Node::Symlink { target: target.into(), is_trusted },
+                None if path.starts_with("/run/secrets") || path.starts_with("/proc") => Node::Unknown,
+                None => Node::FileOrDirectory,
+            })
+        }
+
+        fn symlinks_in(&self, directory: &Path) -> Result<Vec<PathBuf>> {
+            let links = self.0.iter().map(|(link, ..)| PathBuf::from(link));
+            Ok(links.filter(|link| link.parent() == Some(directory)).collect())
+        }
+    }
+
+    const IMAGE: Symlinks = Symlinks(&[
+        ("/bin", "usr/bin", true),
+        ("/usr/bin/sh", "dash", true),
+        ("/usr/bin/ls", "/opt/busybox", true),
+        ("/usr/bin/new", "/opt/nc", false),
+        ("/usr/bin/chain", "/tmp/tool", true),
+        ("/tmp/tool", "../opt/nc", false),
+        ("/var/run", "../../../run", true),
+        ("/etc/mtab", "/proc/mounts", true),
+        ("/loop", "loop", true),
+        ("/top", "/", true),
+    ]);
+
+    /// The prefixes that `find` gives for a value, without those for deleted files.
+    fn prefixes(line: &str, find: impl Fn(&BTreeSet<(&Key, Side)>) -> Vec<Link>) -> String {
+        let behavior = if line.starts_with("exec") { Behavior::Exec } else { Behavior::Open };
+        let side = if line.contains(" allow ") { Side::Allow } else { Side::Deny };
+        let value = Value::parse(behavior, line.rsplit(' ').next().unwrap(), "").unwrap();
+        let links = find(&Rules::new(true, [(behavior, side, value)]).paths().collect());
+        let texts = links.iter().map(|link| String::from_utf8_lossy(&link.real.bytes[1..]));
+        let texts = texts.filter(|text| !text.contains("(deleted)"));
+        Vec::from_iter(texts.map(|text| text.trim_end_matches('\0').replace('\0', " as "))).join(", ")
+    }
+
+    #[test]
+    fn a_value_stands_for_what_its_links_lead_to() {
+        for (line, wanted) in [
+            ("exec deny /usr/bin/dash", ""),
+            ("exec deny /bin/sh", "/usr/bin/dash"),
+            ("exec allow /bin/sh", "/usr/bin/dash"),
+            ("exec deny /bin/*", "/usr/bin/"),
+            ("open allow /bin/*", "/usr/bin/"),
+            ("exec allow /bin/*", "/opt/busybox as ls, /usr/bin/"),
+            ("exec deny /bin/ls", "/opt/busybox as ls"),
+            ("open allow /bin/ls", "/opt/busybox"),
+            ("open deny /bin/ls", ""),
+            ("exec deny /tmp/tool", "/opt/nc"),
+            ("exec allow /tmp/tool", ""),
+            ("exec allow /bin/chain", ""),
+            ("open deny /var/run/secrets/..data/token", "/run/secrets/token"),
+            ("open allow /var/run/secrets/link/../token", ""),
+            ("open allow /etc/mtab", "\u{3}/mounts"),
+            ("open deny /loop", ""),
+            ("open allow /top", ""),
+        ] {
+            assert_eq!(prefixes(line, |values| links(values, &IMAGE).unwrap()), wanted, "{line}");
+        }
+    }
+
+    #[test]
+    fn only_denies_go_through_the_links_that_are_presumed() {
+        for (line, wanted) in [
+            ("exec deny /bin/sh", "/usr/bin/sh"),
+            ("exec deny /usr/sbin/nft", "/sbin/nft"),
+            ("open deny /var/run/secrets/*", "/run/secrets/"),
+            ("exec deny /bin/*", ""),
+            ("exec deny /binary", ""),
+            ("exec allow /bin/sh", ""),
+        ] {
+            assert_eq!(prefixes(line, presumed_links), wanted, "{line}");
+        }
+    }
+}
