@@ -108,6 +108,8 @@ END
 serve_dns() {
     local pid _
     touch /run/services.hosts
+    # The signal to reload would end a dnsmasq that is still starting.
+    trap '' HUP
     dnsmasq --keep-in-foreground --conf-file=/dev/null --no-resolv --no-hosts --local=/#/ --user=root \
         --pid-file= --log-facility=- --bind-interfaces --listen-address="$API_IP" --addn-hosts=/run/services.hosts &
     pid=$!
