@@ -63,3 +63,20 @@ in_lab() {
   TEST_KUBECONFIG=$LAB_DIR/kubeconfig TEST_LAB=$LAB_DIR "$LAB" exec "$LAB_DIR" "$@" ||
     die "The cluster's logs, and its pods', are in $LAB_DIR/logs."
 }
+
+# Prints why the lab cannot lend its cgroups and bpf file system, if it cannot.
+kernel_obstacle() {
+  lab_obstacle | grep . || [ -e /sys/fs/cgroup/unified/cgroup.procs ] || echo "it needs hybrid cgroups"
+}
+
+# with_lab_kernel NAME COMMAND...: the lab lends only its namespaces, to a command that has its own control plane.
+with_lab_kernel() {
+  LAB_DIR=$TARGET/$1
+  shift
+  "$ROOT/scripts/setup" cluster nodes
+  make_scratch
+  trap '"$LAB" down "$LAB_DIR"; rm -rf "$SCRATCH"' EXIT
+  "$LAB" down "$LAB_DIR"
+  slow_step "Starting the lab" "$LAB" up "$LAB_DIR" --node
+  TMPDIR=$SCRATCH TEST_LAB=$LAB_DIR "$LAB" exec "$LAB_DIR" "$@"
+}

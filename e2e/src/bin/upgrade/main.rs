@@ -3,6 +3,7 @@
 mod certificates;
 mod fixtures;
 mod keyvault;
+mod pins;
 mod pods;
 mod registration;
 mod runtime;
@@ -39,6 +40,9 @@ async fn main() -> Result<()> {
         registration::renew(walk).await?;
         keyvault::run(walk).await?;
         runtime::run(walk).await?;
+        if std::env::var_os("TEST_LAB").is_some() {
+            pins::run(walk).await?;
+        }
     }
     println!("\nEvery pair worked together, and no change of version replaced a credential.");
     Ok(())
