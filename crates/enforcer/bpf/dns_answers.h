@@ -7,7 +7,7 @@
 #include "answers.h"
 #include "dns.h"
 
-enum { TYPE_A = 1, TYPE_CNAME = 5, TYPE_AAAA = 28, CLASS_IN = 1, RECORD_FIELDS = 10 };
+enum { TYPE_A = 1, TYPE_CNAME = 5, TYPE_AAAA = 28, TYPE_SRV = 33, CLASS_IN = 1, RECORD_FIELDS = 10 };
 // What a step says to its loop.
 enum step { DONE, AGAIN, FAILED };
 
@@ -269,6 +269,35 @@ __noinline int grant_record(const struct message *message, __u64 pod)
 	return 0;
 }
 
+// Whether the question is the parser's `name` with a search domain after it. CoreDNS's autopath answers with such an alias.
+__noinline int is_searched_for(void)
+{
+	struct parser *parser = only_value(&parsers);
+	if (!parser || parser->name.bits >= parser->lookup.question.bits)
+		return false;
+	// Keys have their labels in reverse order, so the domain comes first.
+	__u32 bytes = parser->name.bits / 8, domain_bytes = parser->lookup.question.bits / 8 - bytes;
+	for (int i = 1; i < 256 && i < bytes; i++) {
+		__u32 at = domain_bytes + i;
+		barrier_var(at);
+		if (parser->lookup.question.data[at & 255] != parser->name.data[i])
+			return false;
+	}
+	return true;
+}
+
+// Credits the parser's `record` to its own name. Clients dial the targets of SRV records by these additional addresses.
+__noinline int grant_to_owner(const struct message *message, __u64 pod)
+{
+	struct parser *parser = only_value(&parsers);
+	if (!parser || !read_name(message, parser->record.owner))
+		return 0;
+	parser->lookup.question = parser->name;
+	parser->host_count = parser->denied = 0;
+	match_hosts(pod);
+	return grant_record(message, pod);
+}
+
 // Credits every address in a response to its question and to each alias on the way. Some resolvers do not check whose
 // address a record is, so neither does this.
 __noinline int learn(const struct message *message, __u64 pod)
@@ -289,10 +318,18 @@ __noinline int learn(const struct message *message, __u64 pod)
 		match_hosts(pod);
 		__u32 target = find_alias(message, name);
 		name = target ? read_name(message, target) : 0;
+		if (i == 0 && name && is_searched_for())
+			parser->lookup.question = parser->name;
 	}
 	parser->next_record = parser->first_record;
 	for (int i = 0; i < MAX_RECORDS && i < parser->record_count && read_record(message) == AGAIN; i++)
 		grant_record(message, pod);
+	const __u8 *question_type = message_bytes(message, parser->first_record - 4, 2);
+	if (!question_type || big_endian(question_type) != TYPE_SRV)
+		return 0;
+	parser->record_count = big_endian(header + 8) + big_endian(header + 10);
+	for (int i = 0; i < MAX_RECORDS && i < parser->record_count && read_record(message) == AGAIN; i++)
+		grant_to_owner(message, pod);
 	return 0;
 }
 

@@ -138,7 +138,9 @@ int ingress(struct __sk_buff *skb)
 	if (is_listener)
 		return admits_caller(skb, socket, &reply);
 	if (packet->peer.transport == UDP) {
-		note_caller(skb, socket, packet);
+		// A response to a query from before the pod's first policy must not make the later queries look like replies.
+		if (packet->peer.port != DNS_PORT || is_query(skb, packet->payload))
+			note_caller(skb, socket, packet);
 		if (packet->peer.port != DNS_PORT || !is_awaited(socket, question_hash(skb, packet->payload)))
 			return PASS;
 		__u64 pod = learning_pod(skb);

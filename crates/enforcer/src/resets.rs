@@ -81,10 +81,13 @@ fn destroy(cgroup: &Path, sockets: &[Socket]) -> Result<()> {
     Ok(())
 }
 
-/// That of the first process in one of a pod's containers.
+/// That of the first process in one of a pod's containers. CRI-O's monitors are in the node's, and crun runs a container
+/// one cgroup further down.
 fn network_namespace(pod: &Path) -> Result<Option<File>> {
-    for container in fs::read_dir(pod).into_iter().flatten().flatten() {
-        let processes = fs::read_to_string(container.path().join("cgroup.procs")).unwrap_or_default();
+    let children = fs::read_dir(pod).into_iter().flatten().flatten();
+    let containers = children.filter(|child| !child.file_name().to_string_lossy().contains("conmon"));
+    for cgroup in containers.flat_map(|container| [container.path(), container.path().join("container")]) {
+        let processes = fs::read_to_string(cgroup.join("cgroup.procs")).unwrap_or_default();
         for process in processes.lines() {
             anyhow::ensure!(process != "0", "the daemon cannot see the pod's processes; it needs hostPID");
             match File::open(format!("/proc/{process}/ns/net")) {

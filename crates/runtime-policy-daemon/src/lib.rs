@@ -25,7 +25,6 @@ mod policy;
 mod program;
 mod removal;
 mod rights;
-#[allow(dead_code, unused_imports, reason = "the findings are about to use the rest")]
 mod services;
 mod status;
 mod uninstall;

@@ -7,18 +7,22 @@ use crate::HostId;
 use crate::key::Key;
 use crate::value::hostname;
 
-/// Search domains multiply a trie's names, and keep pods of different namespaces from sharing it. So only the policies with
-/// at most this many names, as people write by hand, are matched through them.
+/// Search domains multiply a trie's names. So only the policies with at most this many names, as people write by hand, are
+/// matched through them.
 const MAX_SEARCHED_HOSTS: usize = 1000;
+/// A larger trie has only the node's search domains, or each namespace would need a copy of it.
+const MAX_UNSHARED_ENTRIES: usize = 5000;
 
 /// A domain that a pod's resolver appends to a name.
 #[derive(Clone, Debug, PartialEq)]
 pub struct SearchDomain {
-    /// Such as `svc.cluster.local`.
+    /// Such as `ec2.internal`.
     pub name: String,
     /// An allowed name counts in this domain only if it has at least so many labels. Tenants can choose the addresses of
     /// shorter ones, and so could reach any address. A denied name always counts.
     pub fewest_allowed_labels: usize,
+    /// Whether all of the node's pods have it.
+    pub is_shared: bool,
 }
 
 /// A listed name or wildcard, as the kernel finds it in a response.
@@ -32,8 +36,17 @@ pub(super) fn is_searched(rules: &Rules) -> bool {
     (1..=MAX_SEARCHED_HOSTS).contains(&rules.hosts.len())
 }
 
+/// Those of a pod's search domains that its trie is to know.
+pub(super) fn searched_domains<'a>(policies: &[&Rules], all: &'a [SearchDomain]) -> Vec<&'a SearchDomain> {
+    if !policies.iter().any(|rules| is_searched(rules)) {
+        return Vec::new();
+    }
+    let is_small = policies.iter().map(|rules| rules.entries.len()).sum::<usize>() <= MAX_UNSHARED_ENTRIES;
+    all.iter().filter(|domain| domain.is_shared || is_small).collect()
+}
+
 /// Each listed host by its own name, and by that name in each search domain.
-pub(super) fn by_dns_name(policies: &[&Rules], search_domains: &[SearchDomain]) -> BTreeMap<Key, Host> {
+pub(super) fn by_dns_name(policies: &[&Rules], search_domains: &[&SearchDomain]) -> BTreeMap<Key, Host> {
     let mut sides = BTreeMap::<HostId, [bool; 2]>::new();
     for rules in policies {
         for id in rules.hosts.keys() {

@@ -18,7 +18,7 @@ pub(crate) struct PodRules<'a> {
     policies: Vec<&'a Rules>,
     /// Then every policy only reports.
     exempt: bool,
-    search_domains: &'a [SearchDomain],
+    search_domains: Vec<&'a SearchDomain>,
 }
 
 /// What the entries that cover a key say of it.
@@ -40,8 +40,7 @@ impl<'a> PodRules<'a> {
             let is_suspect = rules.denies_by_default(Behavior::Network) && (exempt || !rules.enforces);
             (!is_suspect, rules.digest)
         });
-        let is_searched = policies.iter().any(|rules| hosts::is_searched(rules));
-        Self { policies, exempt, search_domains: if is_searched { search_domains } else { &[] } }
+        Self { search_domains: hosts::searched_domains(&policies, search_domains), policies, exempt }
     }
 
     /// Names the trie, whatever the order of the policies.
@@ -89,7 +88,7 @@ impl<'a> PodRules<'a> {
         for (key, class) in classes.keys() {
             store(&key, Verdict { id: class.into(), ..Verdict::default() })?;
         }
-        for (key, host) in hosts::by_dns_name(&self.policies, self.search_domains) {
+        for (key, host) in hosts::by_dns_name(&self.policies, &self.search_domains) {
             store(&key, Verdict { flags: flag(DENY, host.is_denied), id: host.id.0, ..Verdict::default() })?;
         }
 

@@ -27,15 +27,18 @@ impl SearchPath {
     }
 
     /// A tenant chooses the addresses of `HOST.SERVICE.NAMESPACE.svc.DOMAIN`, and of every name in its pods' own domains.
-    /// So those never stand for an allowed name.
+    /// So those never stand for an allowed name. The cluster's other domains hold only Services, which a policy's short
+    /// names are resolved to without DNS.
     pub(super) fn of(&self, pod: &Pod) -> Vec<SearchDomain> {
-        let (domain, namespace) = (&self.cluster_domain, pod.key.namespace());
-        let cluster =
-            [(format!("{namespace}.svc.{domain}"), 3), (format!("svc.{domain}"), 4), (domain.clone(), 5)];
-        let node = self.node_domains.iter().map(|name| (name.clone(), 0));
-        let own = pod.search_domains.iter().map(|name| (name.clone(), usize::MAX));
-        let all = cluster.into_iter().chain(node).chain(own);
-        all.map(|(name, fewest_allowed_labels)| SearchDomain { name, fewest_allowed_labels }).collect()
+        let domain = |name: &String, fewest_allowed_labels, is_shared| SearchDomain {
+            name: name.clone(),
+            fewest_allowed_labels,
+            is_shared,
+        };
+        let namespace = domain(&format!("{}.svc.{}", pod.key.namespace(), self.cluster_domain), 3, false);
+        let node = self.node_domains.iter().map(|name| domain(name, 0, true));
+        let own = pod.search_domains.iter().map(|name| domain(name, usize::MAX, false));
+        [namespace].into_iter().chain(node).chain(own).collect()
     }
 }
 

@@ -128,6 +128,33 @@ async fn a_denied_service_is_followed_to_its_new_endpoints() -> Result<()> {
     pods.loses("client", &pods.host("ledger")).await
 }
 
+#[tokio::test]
+async fn a_denied_service_is_closed_by_every_route_and_its_open_connection_is_reset() -> Result<()> {
+    let lab = Lab::shared().await?;
+    let pods = lab.pods("kubetrust-test-routes").await?;
+    let mut replicas = pods.service("db-ro", "db");
+    replicas["spec"]["type"] = json!("NodePort");
+    pods.start(&[pods.pod("client", "node2"), pods.pod("db", "node1"), pods.service("db", "db"), replicas])
+        .await?;
+    let node_port = pods.kubectl("get service db-ro -o jsonpath={.spec.ports[0].nodePort}").await?;
+    let by_node_port = format!("timeout 3 wget -qO- http://10.200.0.1:{node_port}/ && echo reached");
+    pods.await_output("client", &by_node_port, "reached").await?;
+    pods.reaches("client", "db-ro").await?;
+    pods.sh("db", "nc -ll -p 5432 -e /bin/cat >/dev/null 2>&1 &").await?;
+    let address = pods.address("db").await?;
+    pods.await_output("client", &format!("(echo open; sleep 1) | nc {address} 5432"), "open").await?;
+    let talk = format!("while sleep 0.2; do echo echoed; done | (nc {address} 5432; echo ended)");
+    pods.sh("client", &format!("({talk}) >/tmp/talk 2>&1 &")).await?;
+    pods.await_output("client", "cat /tmp/talk", "echoed").await?;
+
+    lab.deny(&pods, "client", &[&format!("db.{}", pods.namespace)]).await?;
+
+    pods.loses("client", "db").await?;
+    pods.loses("client", "db-ro").await?;
+    pods.await_output("client", &by_node_port, REFUSED).await?;
+    pods.await_output("client", "cat /tmp/talk", "ended").await
+}
+
 /// A kernel may refuse LSM programs. Then the status must say so, and otherwise the file must be closed.
 #[tokio::test]
 async fn the_status_tells_whether_open_is_enforced_and_network_is_either_way() -> Result<()> {

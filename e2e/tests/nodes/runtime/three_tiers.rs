@@ -1,8 +1,11 @@
 //! An application of three tiers goes from `monitor` to `enforce`, and is rolled and scaled under load.
 
+use std::collections::BTreeSet;
+
 use anyhow::{Result, ensure};
 use e2e::busybox::{Busybox, PORT};
 use e2e::{eventually, runtime};
+use kube::api::ListParams;
 use serde_json::{Value, json};
 
 use super::{Lab, NODES};
@@ -88,6 +91,23 @@ impl Tier {
         lab.set_policy(&self.policy_name(), mode, pods, self.name, behaviors).await
     }
 
+    /// Waits until its findings name just the Service that it calls and the DNS server, and returns those names.
+    async fn await_peers(&self, lab: &Lab, pods: &Busybox<'_>) -> Result<Vec<String>> {
+        let want =
+            self.calls.map_or(Vec::new(), |next| vec![DNS.to_owned(), format!("{}:80", pods.host(next))]);
+        let of_workloads = ListParams::default().labels("kubetrust.io/report-scope=workload");
+        eventually(&format!("the peers of {} are {want:?}", self.name), || async {
+            let reports = runtime::reports(&lab.client, pods.namespace).list(&of_workloads).await?;
+            let results = reports.iter().filter_map(|report| report.data["results"].as_array()).flatten();
+            let own = results.filter(|result| result["policy"] == self.policy_name());
+            let peer = |result: &Value| result["properties"]["peer"].as_str().unwrap_or("none").to_owned();
+            let peers = Vec::from_iter(own.map(peer).collect::<BTreeSet<_>>());
+            ensure!(peers == want, "they are {peers:?}");
+            Ok(peers)
+        })
+        .await
+    }
+
     fn policy_name(&self) -> String {
         format!("tier-{}", self.name)
     }
@@ -133,22 +153,18 @@ async fn three_tiers_go_from_monitor_to_enforce_and_roll_and_scale_without_a_fai
     let load = format!("while sleep 0.1; do {} >>/tmp/answers 2>&1; done", call("$(cat /tmp/query)"));
     pods.sh("user", &format!("touch /tmp/query /tmp/answers; ({load}) >/dev/null 2>&1 &")).await?;
 
-    let allowed = |tier: &Tier| {
-        let next = tier.calls.map(|next| format!("{}:80", pods.host(next)));
-        next.into_iter().chain([DNS.to_owned()]).collect::<Vec<_>>()
-    };
     for tier in &TIERS {
-        tier.set_policy(&lab, &pods, "monitor", &allowed(tier)).await?;
+        tier.set_policy(&lab, &pods, "monitor", &[]).await?;
     }
+    let mut allow_lists = Vec::new();
     for tier in &TIERS {
         lab.applied(&tier.policy_name(), "Monitoring").await?;
+        allow_lists.push(tier.await_peers(&lab, &pods).await?);
     }
     assert_eq!(answers(&pods).await?, [ANSWER], "under monitor");
-    let reports = runtime::reports(&lab.client, pods.namespace).list(&Default::default()).await?;
-    assert_eq!(reports.items, []);
 
-    for tier in &TIERS {
-        tier.set_policy(&lab, &pods, "enforce", &allowed(tier)).await?;
+    for (tier, allowed) in TIERS.iter().zip(&allow_lists) {
+        tier.set_policy(&lab, &pods, "enforce", allowed).await?;
     }
     for tier in &TIERS {
         lab.applied(&tier.policy_name(), "Enforcing").await?;

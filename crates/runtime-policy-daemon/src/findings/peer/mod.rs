@@ -141,7 +141,6 @@ impl PeerNames {
                 .or_else(|| naming.by_service_lookup())
                 .or_else(|| naming.by_host(listed_host))
                 .or_else(as_endpoint)
-                .or_else(|| naming.by_searched_host())
                 .or_else(|| naming.by_external_ip())
                 .unwrap_or_default()
         })

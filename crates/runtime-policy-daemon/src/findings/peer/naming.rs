@@ -71,13 +71,6 @@ impl Naming<'_> {
         Some(self.service(found.service, found.port))
     }
 
-    /// With CoreDNS's autopath, the question that is answered has the pod's first search domain at its end.
-    pub(super) fn by_searched_host(&self) -> Option<PeerName> {
-        let search_domain = format!(".{}.svc.{}", self.namespace, self.cluster_domain);
-        let name = self.connection.looked_up.as_deref()?.strip_suffix(&search_domain)?;
-        self.is_host(name).then(|| self.host(name))
-    }
-
     /// Allowing a Service does not allow its external IPs, so the value stays an address.
     pub(super) fn by_external_ip(&self) -> Option<PeerName> {
         let found =

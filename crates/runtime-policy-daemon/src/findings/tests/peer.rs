@@ -76,7 +76,6 @@ fn a_peer_is_a_value_that_a_policy_takes() {
         ),
         (asked("mail.shop.svc.cluster.local", "192.0.2.9", 25), "mail.shop.svc.cluster.local:25 shop/mail"),
         (asked("pay.example.com", "192.0.2.7", 15432), "pay.example.com:15432 -"),
-        (asked("pay.example.com.shop.svc.cluster.local", "192.0.2.9", 443), "pay.example.com:443 -"),
         (listed, "api.example.com:443 -"),
         (asked("sk-0123456789abcdef.example.com", "192.0.2.9", 443), "REDACTED.example.com:443 -"),
         (asked("*.example.com", "192.0.2.9", 443), "192.0.2.9:443 -"),

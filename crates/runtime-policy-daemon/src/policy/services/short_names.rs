@@ -59,6 +59,7 @@ pub(super) struct ShortName<'a> {
     pub(super) service: &'a Service,
     pub(super) side: Side,
     pub(super) is_namespace_known: bool,
+    pub(super) is_literal: bool,
     /// Whether to suspect a misspelling. A feed's names are too many, and are not typed by hand.
     pub(super) is_spell_checked: bool,
 }
@@ -66,11 +67,12 @@ pub(super) struct ShortName<'a> {
 impl ShortName<'_> {
     pub(super) fn meaning(&self, contents: &Contents) -> Meaning {
         let Service { namespace, name, .. } = self.service;
-        if self.is_namespace_known {
+        let key = Key::new(namespace, name);
+        // A feed of hosts can have any number that end in a namespace's name, such as `.shop` or `.dev`.
+        if self.is_namespace_known && (self.is_literal || contents.index.service(&key).is_some()) {
             return Meaning::Service;
         }
         let has_namespace = contents.namespaces.contains(namespace);
-        let key = Key::new(namespace, name);
         let doubt = match (contents.index.service(&key), self.side) {
             (Some(_), Side::Deny) => return Meaning::ServiceWithoutAliases,
             (Some(_), Side::Allow) => format!("it does not mean the Service {key} unless you add .svc"),
