@@ -3,8 +3,8 @@ name: runtime-policy-daemon
 description: Limits in the kernel what pods open, execute and talk to
 type: application
 # Both are the crate's version, and the image's tag.
-version: 0.2.0
-appVersion: 0.2.0
+version: 0.3.0
+appVersion: 0.3.0
 kubeVersion: ">=1.32.0-0"
 annotations:
   # Names the objects. The chart's own name changes under a parent chart's alias.

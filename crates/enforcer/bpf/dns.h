@@ -3,7 +3,7 @@
 
 #include "packet.h"
 
-enum { DNS_PORT = 53, DNS_HEADER = 12, LENGTH_PREFIX = 2 };
+enum { DNS_PORT = 53, DNS_HEADER = 12, LENGTH_PREFIX = 2, RESPONSE_FLAG = 0x80 };
 
 #define FNV_OFFSET 0xcbf29ce484222325ULL
 #define QUESTION_BITS 4096

@@ -1,7 +1,8 @@
 // Reads the DNS responses that a pod receives, over UDP or TCP, and grants their addresses.
 //
 // Only the ingress hook runs this. Nothing preempts it, so the parser's state can be a per-CPU value. Each step is a global
-// function on that state, which the verifier then checks once rather than once for each round of a loop.
+// function on that state, which the verifier then checks once rather than once for each round of a loop. Calls nest
+// 8 deep at most, which the chain from `read_stream` to an eviction uses up.
 #pragma once
 
 #include "answers.h"
@@ -286,16 +287,16 @@ __noinline int is_searched_for(void)
 	return true;
 }
 
-// Credits the parser's `record` to its own name. Clients dial the targets of SRV records by these additional addresses.
-__noinline int grant_to_owner(const struct message *message, __u64 pod)
+// Starts afresh, as if the owner of the parser's `record` were the question. Says whether its name can be read.
+__noinline int ask_for_owner(const struct message *message, __u64 pod)
 {
 	struct parser *parser = only_value(&parsers);
 	if (!parser || !read_name(message, parser->record.owner))
-		return 0;
+		return false;
 	parser->lookup.question = parser->name;
 	parser->host_count = parser->denied = 0;
 	match_hosts(pod);
-	return grant_record(message, pod);
+	return true;
 }
 
 // Credits every address in a response to its question and to each alias on the way. Some resolvers do not check whose
@@ -324,12 +325,15 @@ __noinline int learn(const struct message *message, __u64 pod)
 	parser->next_record = parser->first_record;
 	for (int i = 0; i < MAX_RECORDS && i < parser->record_count && read_record(message) == AGAIN; i++)
 		grant_record(message, pod);
+	// Clients dial the targets of SRV records by the additional addresses.
 	const __u8 *question_type = message_bytes(message, parser->first_record - 4, 2);
 	if (!question_type || big_endian(question_type) != TYPE_SRV)
 		return 0;
 	parser->record_count = big_endian(header + 8) + big_endian(header + 10);
-	for (int i = 0; i < MAX_RECORDS && i < parser->record_count && read_record(message) == AGAIN; i++)
-		grant_to_owner(message, pod);
+	for (int i = 0; i < MAX_RECORDS && i < parser->record_count && read_record(message) == AGAIN; i++) {
+		if (ask_for_owner(message, pod))
+			grant_record(message, pod);
+	}
 	return 0;
 }
 

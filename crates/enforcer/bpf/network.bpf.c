@@ -139,7 +139,7 @@ int ingress(struct __sk_buff *skb)
 		return admits_caller(skb, socket, &reply);
 	if (packet->peer.transport == UDP) {
 		// A response to a query from before the pod's first policy must not make the later queries look like replies.
-		if (packet->peer.port != DNS_PORT || is_query(skb, packet->payload))
+		if (packet->peer.port != DNS_PORT || byte_at(skb, packet->payload + 2) < RESPONSE_FLAG)
 			note_caller(skb, socket, packet);
 		if (packet->peer.port != DNS_PORT || !is_awaited(socket, question_hash(skb, packet->payload)))
 			return PASS;

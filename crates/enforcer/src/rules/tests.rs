@@ -146,7 +146,11 @@ fn a_name_counts_in_a_search_domain_unless_a_tenant_could_make_it_allow_any_addr
         (Behavior::Network, side, Value::parse(Behavior::Network, text, "local").unwrap())
     });
     let domains = [("corp.test", 0), ("Shop.svc.local.", 3), ("own.test", usize::MAX), ("not a name", 0)]
-        .map(|(name, fewest_allowed_labels)| SearchDomain { name: name.to_owned(), fewest_allowed_labels, is_shared: false });
+        .map(|(name, fewest_allowed_labels)| SearchDomain {
+            name: name.to_owned(),
+            fewest_allowed_labels,
+            is_shared: false,
+        });
     let trie = trie(&PodRules::new(vec![&Rules::new(true, values)], false, &domains));
     for (question, want) in [
         ("example.com", Some("example.com")),
@@ -166,11 +170,18 @@ fn a_name_counts_in_a_search_domain_unless_a_tenant_could_make_it_allow_any_addr
 
 #[test]
 fn pods_of_different_namespaces_share_a_large_trie() {
-    let deny = |text: String| (Behavior::Network, Side::Deny, Value::parse(Behavior::Network, &text, "local").unwrap());
+    let deny = |text: String| {
+        (Behavior::Network, Side::Deny, Value::parse(Behavior::Network, &text, "local").unwrap())
+    };
     let name = Rules::new(true, [deny("bad.test".to_owned())]);
-    let feed = Rules::new(true, (0..6000).map(|number| deny(std::net::Ipv4Addr::from_bits(number).to_string())));
+    let feed =
+        Rules::new(true, (0..6000).map(|number| deny(std::net::Ipv4Addr::from_bits(number).to_string())));
     let digest = |policies: &[&Rules], namespace: &str| {
-        let domain = SearchDomain { name: format!("{namespace}.svc.local"), fewest_allowed_labels: 3, is_shared: false };
+        let domain = SearchDomain {
+            name: format!("{namespace}.svc.local"),
+            fewest_allowed_labels: 3,
+            is_shared: false,
+        };
         PodRules::new(policies.to_vec(), false, &[domain]).digest()
     };
     assert_ne!(digest(&[&name], "shop"), digest(&[&name], "bank"));

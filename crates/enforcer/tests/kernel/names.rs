@@ -136,7 +136,8 @@ fn a_name_counts_as_the_question_or_any_alias_and_a_wildcard_for_every_name_belo
         "network deny * bad.cdn.test *.ads.cdn.test",
         "network allow 127.0.0.1 db.vendor.test my_bucket.test *.cdn.test:443",
     ];
-    let search_domains = vec![SearchDomain { name: "corp.test".to_owned(), fewest_allowed_labels: 0, is_shared: true }];
+    let search_domains =
+        vec![SearchDomain { name: "corp.test".to_owned(), fewest_allowed_labels: 0, is_shared: true }];
     node.apply(&[Pod { search_domains, ..pod("a", &[rules(true, &lines)]) }]);
     let (both, https, neither) = ([true, true], [true, false], [false, false]);
     let cases: [(&str, &[(&str, &str)], _); 14] = [
@@ -201,11 +202,14 @@ fn a_name_that_is_denied_cuts_a_flow_that_was_open_before_the_lookup() {
 fn a_name_that_autopath_answered_is_reported_as_itself_and_counts_once_it_is_listed() {
     let (mut node, _server) = (Node::new(), Server::new());
     node.apply(&[pod("a", &[rules(false, &["network deny *", "network allow 127.0.0.1"])])]);
-    for (question, address) in [("shop.test.web.svc.cluster.local", "10.0.0.1"), ("www.shop.test", "172.16.0.5")] {
+    for (question, address) in
+        [("shop.test.web.svc.cluster.local", "10.0.0.1"), ("www.shop.test", "172.16.0.5")]
+    {
         let asked = query(1, question);
         exchange(&node, "a", &asked, &response(&asked, 30, &[("", "shop.test"), ("shop.test", address)]));
     }
-    let _open = node.inside("a", || ["10.0.0.1", "172.16.0.5"].map(|address| TcpStream::connect(at(address))));
+    let _open =
+        node.inside("a", || ["10.0.0.1", "172.16.0.5"].map(|address| TcpStream::connect(at(address))));
     let name = |hit: enforcer::Hit| if let Target::Net(to) = hit.target { to.looked_up } else { None };
     assert_eq!(node.hits().into_iter().filter_map(name).collect::<Vec<_>>(), ["shop.test", "www.shop.test"]);
 
@@ -233,7 +237,8 @@ fn a_socket_whose_query_was_in_flight_at_the_first_policy_goes_on_learning() {
     let (mut node, _server) = (Node::new(), Server::new());
     let (resolver, asked) = (UdpSocket::bind(RESOLVER).unwrap(), query(1, "shop.test"));
     let client = node.inside("a", || UdpSocket::bind("127.0.0.1:0").unwrap());
-    let answer = || resolver.send_to(&response(&asked, 30, &[("", "10.0.0.1")]), client.local_addr().unwrap());
+    let answer =
+        || resolver.send_to(&response(&asked, 30, &[("", "10.0.0.1")]), client.local_addr().unwrap());
     client.send_to(&asked, RESOLVER).unwrap();
     node.apply(&[pod("a", &[rules(true, ONLY_SHOP)])]);
     answer().unwrap();

@@ -215,8 +215,13 @@ impl<'a> NetworkValues<'a> {
         let key = Key::new(namespace, &name.service.name);
         dependencies.spell_checked.extend(is_spell_checked.then(|| key.clone()));
         dependencies.services.insert(key);
-        let short_name =
-            ShortName { service: &name.service, side: name.side, is_literal: name.is_literal, is_namespace_known, is_spell_checked };
+        let short_name = ShortName {
+            service: &name.service,
+            side: name.side,
+            is_literal: name.is_literal,
+            is_namespace_known,
+            is_spell_checked,
+        };
         match short_name.meaning(contents) {
             Meaning::Service => Some(true),
             Meaning::ServiceWithoutAliases => Some(false),

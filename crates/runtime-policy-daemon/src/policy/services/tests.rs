@@ -248,9 +248,11 @@ async fn a_short_name_means_the_service_or_is_reported() {
 
 #[tokio::test]
 async fn a_feeds_short_name_is_a_service_only_if_there_is_one() {
-    let spec = json!({ "mode": "monitor", "behaviors": [{ "network": { "deny": { "expression": "['a']" } } }] });
+    let spec =
+        json!({ "mode": "monitor", "behaviors": [{ "network": { "deny": { "expression": "['a']" } } }] });
     let (plan, mut resolver) = (version(spec).await.plan, ServiceResolver::new(cluster()));
-    let version = Version::restore(plan, 1, RESULTS);
+    let results = vec!["redis.default".to_owned(), "evil.default".to_owned()];
+    let version = Version::succeed(None, plan, 1, vec![Ok(results)], DOMAIN).unwrap();
     resolver.update(Some(&version), true, DOMAIN);
     Fixture { version, resolver }.assert_is("10.0.0.4 10.1.4.1", "");
 }
