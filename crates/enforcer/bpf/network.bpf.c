@@ -95,6 +95,10 @@ int egress(struct __sk_buff *skb)
 	}
 	if (flow->passed == out.generation)
 		return PASS;
+	// Until the first payload there is only the address to judge.
+	if (flow->address_passed == out.generation && is_tcp(socket) && out.packet.payload >= skb->len &&
+	    flow->protocol.class == NO_PAYLOAD_YET)
+		return PASS;
 	void *rules = locate(skb, true, &out.place);
 	if (!rules || admits(skb, socket, rules, &out, flow))
 		return PASS;

@@ -104,11 +104,14 @@ __noinline int read_packet(struct __sk_buff *skb, bool is_inbound, struct packet
 	int transport = OTHER_TRANSPORT;
 	packet->peer.transport = OTHER_TRANSPORT;
 	if (skb->protocol == bpf_htons(ETHER_IPV4)) {
-		__u8 header[20];
-		if (bpf_skb_load_bytes(skb, 0, header, sizeof(header)))
+		__u32 words[5];
+		const __u8 *header = (const void *)words;
+		if (bpf_skb_load_bytes(skb, 0, words, sizeof(words)))
 			return 0;
+		__u32 source = words[3], destination = words[4];
+		barrier_var(source);
 		address->family = 4;
-		bpf_skb_load_bytes(skb, is_inbound ? 12 : 16, address->words, 4);
+		address->words[0] = is_inbound ? source : destination;
 		packet->payload = (header[0] & 15) * 4;
 		if (!(big_endian(header + 6) & 0x3fff))
 			transport = header[9];

@@ -1,7 +1,10 @@
 //! TCP from a selected pod and from another, in turn, over a veth pair between two networks made for the purpose.
 
+use std::collections::HashMap;
+use std::fs::File;
 use std::io::{ErrorKind, Read, Write};
 use std::net::{Shutdown, TcpListener, TcpStream};
+use std::os::fd::AsFd;
 use std::process::Command;
 use std::thread;
 use std::time::{Duration, Instant};
@@ -18,7 +21,8 @@ const REQUEST: &[u8] = b"GET / HTTP/1.1\r\nHost: example.com\r\n\r\n";
 
 pub(crate) fn run() {
     let mut node = Node::new();
-    let listener = far_listener();
+    let far = far_network();
+    let listener = listen_in(&far);
     let lines = ["network deny *", "network allow 192.0.2.2:1024-65535", "protocol deny ssh tls/h2"];
     node.apply(&[pod("selected", &[rules(true, &lines)])]);
     let refusal = node.inside("selected", || TcpStream::connect("127.0.0.1:9")).unwrap_err();
@@ -26,6 +30,8 @@ pub(crate) fn run() {
 
     compare("TCP throughput", "Gbit/s", 0.95, |pod| node.inside(pod, || gigabits(&listener)));
     compare("New TCP connections", "a second", 0.9, |pod| node.inside(pod, || connections(&listener)));
+    let servers = HashMap::from(["selected", "other"].map(|pod| (pod, node.inside(pod, || listen_in(&far)))));
+    compare("Accepted TCP connections", "a second", 0.9, |pod| connections(&servers[pod]));
 }
 
 fn compare(title: &str, unit: &str, target: f64, speed: impl Fn(&str) -> f64) {
@@ -50,8 +56,16 @@ fn compare(title: &str, unit: &str, target: f64, speed: impl Fn(&str) -> f64) {
     println!("  ratio              {ratio:.3} (quartiles {low:.3} and {high:.3}; target: at least {target})");
 }
 
-/// In a network of its own, which lasts as long as it does.
-fn far_listener() -> TcpListener {
+fn listen_in(network: &File) -> TcpListener {
+    let listen = || {
+        rustix::thread::move_into_link_name_space(network.as_fd(), None).unwrap();
+        TcpListener::bind("192.0.2.2:0").unwrap()
+    };
+    thread::scope(|scope| scope.spawn(listen).join().unwrap())
+}
+
+/// A network namespace at the other end of a veth pair, which lasts as long as it is open.
+fn far_network() -> File {
     let near = rustix::thread::gettid().as_raw_nonzero();
     let far = move || {
         #[expect(unsafe_code, reason = "the call can also unshare file descriptors")]
@@ -60,12 +74,12 @@ fn far_listener() -> TcpListener {
         ip(&format!("link add far type veth peer name near netns {near}"));
         ip("addr add 192.0.2.2/30 dev far");
         ip("link set far up");
-        TcpListener::bind("192.0.2.2:0").unwrap()
+        File::open("/proc/thread-self/ns/net").unwrap()
     };
-    let listener = thread::spawn(far).join().unwrap();
+    let network = thread::spawn(far).join().unwrap();
     ip("addr add 192.0.2.1/30 dev near");
     ip("link set near up");
-    listener
+    network
 }
 
 /// Each carries one request and its response. The server closes first, so the client's ports are free again at once.

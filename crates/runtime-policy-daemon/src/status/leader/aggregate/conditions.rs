@@ -142,7 +142,8 @@ fn sources(voices: &[Voice], expected: &ExpectedSourceNodes, silence: Option<&st
     if let Some(message) = having(Status::False, failure) {
         return Some(Word::new(Status::False, "EventSourcesUnavailable", message));
     }
-    let is_unplaced = !expected.is_complete() || expected.names.is_empty();
+    // Without a DaemonSet, every Node that does not report counts as uncovered.
+    let is_unplaced = !expected.is_complete() && !expected.names.is_empty();
     let doubt = silence
         .map(str::to_owned)
         .or_else(|| is_unplaced.then(|| "the DaemonSet does not show which nodes should report".to_owned()))

@@ -165,7 +165,7 @@ fn incomplete_placement_proves_nothing() {
             "Unknown NodesNotReported 1 of 2 nodes have not reported: 1 without a daemon pod",
         ),
         (SOURCES, vec![enforcing("a")], placed("a", 1), ""),
-        (SOURCES, both(True), no_set(), unplaced),
+        (SOURCES, both(True), no_set(), "True EventSourcesAvailable"),
         (SOURCES, both(True), ExpectedSourceNodes { synced: false, ..placed("ab", 2) }, unplaced),
         (SOURCES, both(Unknown), placed("ab", 2), "Unknown EventSourcesUnknown b: dnsquery is starting"),
         (SOURCES, both(False), placed("a", 1), "True EventSourcesAvailable"),
