@@ -160,6 +160,8 @@ static __always_inline long last_component(long path, bool is_in_kernel)
 	return 0;
 }
 
+enum { UNKNOWN_APPLET = 1 };
+
 // If the file named `program` is a multi-call one, puts its applet after the NUL of the key's path, so that a rule for
 // the program covers all its applets. Gives whether it did. `interpreter` is the path in a script's first line, or 0.
 __noinline int append_applet(struct key *key, __u64 length, long program, long interpreter)
@@ -170,16 +172,23 @@ __noinline int append_applet(struct key *key, __u64 length, long program, long i
 	bpf_probe_read_kernel_str(applet, APPLET_BYTES, (char *)program);
 	if (!is_multi_call(applet))
 		return false;
+	bool is_told = true;
 	if (interpreter) {
-		bpf_probe_read_kernel_str(applet, APPLET_BYTES, (char *)last_component(interpreter, true));
-		return true;
+		is_told = bpf_probe_read_kernel_str(applet, APPLET_BYTES, (char *)last_component(interpreter, true)) > 0;
+	} else {
+		const char *const *argv = user_argv();
+		// In "busybox sh" it is the second argument. Without one, no applet runs.
+		for (int i = 0; i < 2 && is_multi_call(applet); i++) {
+			long argument = 0;
+			bpf_probe_read_user(&argument, sizeof(argument), argv + i);
+			long length = bpf_probe_read_user_str(applet, APPLET_BYTES, (char *)last_component(argument, false));
+			is_told = length > 0 || (i == 1 && !argument);
+		}
 	}
-	const char *const *argv = user_argv();
-	// In "busybox sh" it is the second argument.
-	for (int i = 0; i < 2 && is_multi_call(applet); i++) {
-		long argument = 0;
-		bpf_probe_read_user(&argument, sizeof(argument), argv + i);
-		bpf_probe_read_user_str(applet, APPLET_BYTES, (char *)last_component(argument, false));
+	// As in "busybox busybox sh", or "#!/bin/busybox sh". A deny of any of the program's applets covers this.
+	if (!is_told || is_multi_call(applet)) {
+		applet[0] = UNKNOWN_APPLET;
+		applet[1] = 0;
 	}
 	return true;
 }

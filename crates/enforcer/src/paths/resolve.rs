@@ -11,8 +11,12 @@ use crate::key::Key;
 use crate::value::MAX_PATH_BYTES;
 use crate::{Behavior, Side};
 
-/// As many as the kernel follows in one path.
-const MAX_LINKS: usize = 40;
+/// Of one path and the links on its way. This ends a loop, and keeps one image from stalling the node's rules.
+const MAX_COMPONENTS: usize = 96;
+/// A dynamic loader runs any program that it can open, and Debian links to it from `/usr/bin`.
+const LOADERS: [&str; 4] = ["ld.so", "ld64.so", "ld-linux", "ld-musl"];
+/// What `bpf/paths.h` calls an applet that it cannot tell.
+const UNKNOWN_APPLET: &[u8] = b"\x01";
 /// These run the applet that they are called as. `bpf/paths.h` has the same list.
 const MULTI_CALL_PROGRAMS: [&str; 3] = ["busybox", "toybox", "coreutils"];
 const PROGRAM_DIRECTORIES: [&str; 4] = ["/bin", "/usr/bin", "/sbin", "/usr/sbin"];
@@ -59,6 +63,9 @@ pub(super) fn links(values: &BTreeSet<(&Key, Side)>, image: &impl Image) -> Resu
         let fits = |real: &&Vec<u8>| side == Side::Deny || real.len() <= MAX_PATH_BYTES;
         for real in real_paths.iter().filter(|real| *real != value).filter(fits) {
             links.extend(links_to(listed, side, behavior, real));
+            if let Some(end) = real.iter().position(|byte| *byte == 0).filter(|_| side == Side::Deny) {
+                links.extend(links_to(listed, side, behavior, &[&real[..=end], UNKNOWN_APPLET].concat()));
+            }
         }
     }
     Ok(links)
@@ -121,7 +128,9 @@ fn below_directory(image: &impl Image, behavior: Behavior, side: Side, path: &Pa
     let mut real_paths = Vec::new();
     if (behavior, side) == (Behavior::Exec, Side::Allow) {
         for link in image.symlinks_in(&directory)? {
-            real_paths.extend(file(image, behavior, side, &link)?.filter(|real| !real.starts_with(&prefix)));
+            let real = file(image, behavior, side, &link)?;
+            real_paths
+                .extend(real.filter(|real| !real.starts_with(&prefix) && !is_named(as_path(real), &LOADERS)));
         }
     }
     real_paths.push(prefix);
@@ -131,8 +140,8 @@ fn below_directory(image: &impl Image, behavior: Behavior, side: Side, path: &Pa
 /// Follows the links in a path as the kernel would. An allow list gains nothing from a link that is not trusted, and
 /// then the path leads nowhere. So does one with a loop.
 fn follow(image: &impl Image, side: Side, path: &Path) -> Result<Option<PathBuf>> {
-    let (mut real, mut rest, mut followed) = (PathBuf::from("/"), path.to_owned(), 0);
-    loop {
+    let (mut real, mut rest) = (PathBuf::from("/"), path.to_owned());
+    for _ in 0..=MAX_COMPONENTS {
         let mut components = rest.components();
         let Some(component) = components.next() else { return Ok(Some(real)) };
         let mut after = components.as_path().to_owned();
@@ -144,15 +153,12 @@ fn follow(image: &impl Image, side: Side, path: &Path) -> Result<Option<PathBuf>
                 Node::Unknown => return Ok(without_following(real, &rest)),
                 Node::FileOrDirectory => real.push(name),
                 Node::Symlink { is_trusted: false, .. } if side == Side::Allow => return Ok(None),
-                Node::Symlink { .. } if followed == MAX_LINKS => return Ok(None),
-                Node::Symlink { target, .. } => {
-                    after = target.join(after);
-                    followed += 1;
-                }
+                Node::Symlink { target, .. } => after = target.join(after),
             },
         }
         rest = after;
     }
+    Ok(None)
 }
 
 /// Joins what is left of a path that has entered a volume, or that does not exist yet. The kernel names a file of a
@@ -163,8 +169,12 @@ fn without_following(real: PathBuf, rest: &Path) -> Option<PathBuf> {
 }
 
 fn is_multi_call(path: &Path) -> bool {
+    is_named(path, &MULTI_CALL_PROGRAMS)
+}
+
+fn is_named(path: &Path, prefixes: &[&str]) -> bool {
     let name = path.file_name().unwrap_or_default().as_bytes();
-    MULTI_CALL_PROGRAMS.iter().any(|program| name.starts_with(program.as_bytes()))
+    prefixes.iter().any(|prefix| name.starts_with(prefix.as_bytes()))
 }
 
 fn as_path(bytes: &[u8]) -> &Path {
@@ -202,6 +212,7 @@ mod tests {
         ("/bin", "usr/bin", true),
         ("/usr/bin/sh", "dash", true),
         ("/usr/bin/ls", "/opt/busybox", true),
+        ("/usr/bin/ld.so", "../lib/ld-linux-x86-64.so.2", true),
         ("/usr/bin/new", "/opt/nc", false),
         ("/usr/bin/chain", "/tmp/tool", true),
         ("/tmp/tool", "../opt/nc", false),
@@ -231,7 +242,8 @@ mod tests {
             ("exec deny /bin/*", "/usr/bin/"),
             ("open allow /bin/*", "/usr/bin/"),
             ("exec allow /bin/*", "/opt/busybox as ls, /usr/bin/"),
-            ("exec deny /bin/ls", "/opt/busybox as ls"),
+            ("exec allow /bin/ld.so", "/usr/lib/ld-linux-x86-64.so.2"),
+            ("exec deny /bin/ls", "/opt/busybox as ls, /opt/busybox as \u{1}"),
             ("open allow /bin/ls", "/opt/busybox"),
             ("open deny /bin/ls", ""),
             ("exec deny /tmp/tool", "/opt/nc"),

@@ -10,6 +10,8 @@ use std::fs::{self, DirBuilder, File};
 use std::io::{self, ErrorKind, Write};
 use std::os::unix::fs::DirBuilderExt;
 use std::path::{Path, PathBuf};
+use std::sync::Arc;
+use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
 use api::runtime::RuntimePolicySpec;
@@ -22,6 +24,8 @@ use super::version::{Version, Yield};
 
 /// Raise it when an older daemon would misread a file, and keep reading the older ones.
 const FORMAT: u32 = 1;
+/// New rules wait this long for the disk, and then apply unsaved.
+const DISK_TIMEOUT: Duration = Duration::from_secs(5);
 
 #[derive(Deserialize, Serialize)]
 pub(super) struct Saved<'a> {
@@ -36,12 +40,12 @@ pub(super) struct Store {
     pub(super) volatile: PathBuf,
     pub(super) durable: PathBuf,
     /// Held while a copy is written, so that many policies do not each take a thread and a buffer.
-    disk: Mutex<()>,
+    disk: Arc<Mutex<()>>,
 }
 
 impl Store {
     pub(super) fn new(volatile: PathBuf, durable: PathBuf) -> Self {
-        Self { volatile, durable, disk: Mutex::default() }
+        Self { volatile, durable, disk: Arc::default() }
     }
 
     /// The volatile file and the durable one.
@@ -61,10 +65,17 @@ impl Store {
     pub(super) async fn save(&self, uid: &str, version: &Version, addresses: &Addresses) -> Result<()> {
         let [volatile, durable] = self.files(uid);
         let in_memory = self.save_volatile(uid, version, addresses);
-        let _disk = self.disk.lock().await;
-        let bytes = serialize(version, &Addresses::default())?;
-        // A flush can take seconds, and this thread also answers the probes.
-        tokio::task::spawn_blocking(move || replace(&durable, &bytes)).await??;
+        let on_disk = async {
+            let turn = self.disk.clone().lock_owned().await;
+            let bytes = serialize(version, &Addresses::default())?;
+            // A flush can take seconds, and this thread also answers the probes.
+            tokio::task::spawn_blocking(move || {
+                let _turn = turn;
+                replace(&durable, &bytes)
+            })
+            .await?
+        };
+        tokio::time::timeout(DISK_TIMEOUT, on_disk).await.ok().context("the disk does not answer")??;
         // An older volatile file would hide the copy that was just written.
         in_memory.inspect_err(|_| remove(&volatile))
     }

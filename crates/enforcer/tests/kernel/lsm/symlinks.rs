@@ -144,6 +144,11 @@ fn each_applet_of_busybox_is_a_program_of_its_own() {
         fs::set_permissions(machine.path("/job"), Permissions::from_mode(0o755)).unwrap();
         let _container = machine.start();
         assert_eq!(machine.check(&["exec deny /bin/sh"], calls, &commands, &shells), ["/bin/sh"]);
+        let padded = format!("/bin/true:{}sh -c :", "/".repeat(300));
+        let veiled = ["/bin/busybox:busybox busybox sh -c :", "/veiled:veiled", &padded];
+        fs::write(machine.path("/veiled"), "#!/bin/busybox sh\nexit 0\n").unwrap();
+        fs::set_permissions(machine.path("/veiled"), Permissions::from_mode(0o755)).unwrap();
+        machine.check(&["exec deny /bin/sh"], calls, &veiled, &veiled);
         machine.check(&["exec deny /bin/busybox"], calls, &commands, &commands);
         machine.check(&["open deny /bin/sh"], calls, &commands, &[shells[0], shells[1], shells[4]]);
         machine.check(&["exec deny *", "exec allow /usr/bin/*"], calls, &commands, &commands[..8]);

@@ -26,9 +26,10 @@ pub(super) struct ExpectedSourceNodes {
 }
 
 impl ExpectedSourceNodes {
-    /// Whether `names` are all the nodes that should report.
+    /// Whether `names` are all the nodes that should report. A pod that stays on a newly tainted node is not among the
+    /// desired ones.
     pub(super) fn is_complete(&self) -> bool {
-        self.synced && self.names.len() == self.desired
+        self.synced && self.names.len() >= self.desired
     }
 
     /// Whether a report counts. One by a pod that has been replaced never does. One from a node without a pod does
@@ -245,6 +246,7 @@ mod tests {
         let pods = [placed("old", "set", "a"), placed("new", "set", "a"), placed("other", "earlier", "b")];
         for (case, observed, desired, deleted, want) in [
             ("settled", 2, 1, None, true),
+            ("its node is tainted", 2, 0, None, true),
             ("a pod is missing", 2, 2, None, false),
             ("the controller is behind", 1, 1, None, false),
             ("being deleted", 2, 1, Some("2020-01-01T00:00:00Z"), false),
