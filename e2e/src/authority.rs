@@ -72,11 +72,11 @@ impl Credential {
         draft.sign(Some(issuer))
     }
 
-    /// A leaf for both ends of TLS that names `localhost` and `127.0.0.1`. The subject is given as pairs
+    /// A leaf for both ends of TLS that names `localhost` and its two addresses. The subject is given as pairs
     /// such as `("O", "system:masters")`.
     pub fn leaf(&self, subject: &[(&str, &str)]) -> Result<Self> {
         Draft::new(subject)?
-            .named(SubjectAlternativeName::new().dns("localhost").ip("127.0.0.1"))?
+            .named(SubjectAlternativeName::new().dns("localhost").ip("127.0.0.1").ip("::1"))?
             .sign(Some(self))
     }
 

@@ -88,7 +88,8 @@ pub async fn revision(certificates: &Api<DynamicObject>, name: &str, want: i64) 
     .await
 }
 
-pub(crate) async fn post(client: &Client, path: &str, body: &Value) -> Result<Value> {
+/// Sends `body` to a path of the API server, and returns the reply.
+pub async fn post(client: &Client, path: &str, body: &Value) -> Result<Value> {
     let request = Request::post(path).header(CONTENT_TYPE, "application/json");
     Ok(client.request(request.body(serde_json::to_vec(body)?)?).await?)
 }

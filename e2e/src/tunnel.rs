@@ -20,6 +20,8 @@ struct Shared {
     /// How many of the first connections are silent.
     silent: AtomicUsize,
     is_closed: AtomicBool,
+    /// The `Proxy-Authorization` of each request, or else an empty string.
+    logins: Mutex<Vec<String>>,
 }
 
 /// Serves on loopback until it is dropped. It leads to one API server, and refuses any other address.
@@ -57,6 +59,11 @@ impl Tunnel {
         lock(&self.shared.connections).len()
     }
 
+    /// The credentials of each request since the last call, which are empty if it had none.
+    pub fn take_logins(&self) -> Vec<String> {
+        std::mem::take(&mut lock(&self.shared.logins))
+    }
+
     /// Discards all that the connections made so far carry, closes none, and counts them. New ones work.
     pub fn silence(&self) -> usize {
         let count = self.connections();
@@ -83,7 +90,13 @@ fn serve(mut client: TcpStream, target: SocketAddr, shared: &Shared) -> Result<(
         client.read_exact(&mut byte)?;
         head.push(byte[0]);
     }
-    if !head.starts_with(format!("CONNECT {target} ").as_bytes()) {
+    let head = String::from_utf8(head)?;
+    let mut headers = head.lines().filter_map(|line| line.split_once(": "));
+    let login = headers.find(|(name, _)| name.eq_ignore_ascii_case("proxy-authorization"));
+    lock(&shared.logins).push(login.unwrap_or_default().1.to_owned());
+    // The unspecified address leads to loopback too, but is not exempt from HTTPS_PROXY.
+    let names = [target, SocketAddr::new(Ipv4Addr::UNSPECIFIED.into(), target.port())];
+    if !names.iter().any(|name| head.starts_with(&format!("CONNECT {name} "))) {
         return Ok(client.write_all(b"HTTP/1.1 403 Forbidden\r\nContent-Length: 0\r\n\r\n")?);
     }
     let server = TcpStream::connect(target)?;

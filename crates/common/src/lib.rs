@@ -5,6 +5,7 @@
 
 pub mod admission_policy;
 mod cache;
+pub mod client;
 mod clock;
 mod collection;
 pub mod conditions;

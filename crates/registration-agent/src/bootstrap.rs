@@ -2,11 +2,11 @@
 
 use std::path::{Path, PathBuf};
 
-use anyhow::{Context, Result, anyhow, ensure};
+use anyhow::{Context, Result, ensure};
 use api::ocm::{HUB_ACCEPTED, ManagedCluster};
+use common::client::{build_client, kubeconfig};
 use common::conditions::Shared;
 use common::preflight::{self, Right};
-use common::process::{build_client, load_kubeconfig};
 use common::{Any, Collection, Key, Object};
 use k8s_openapi::api::certificates::v1::CertificateSigningRequest;
 use kube::Client;
@@ -30,11 +30,7 @@ impl Bootstrap {
     pub(crate) fn load(file: &Path) -> Result<Self> {
         let load = || {
             let file = std::path::absolute(file)?;
-            // A parser's message can quote the file, which holds a credential.
-            let kubeconfig = Kubeconfig::read_from(&file).map_err(|_| match std::fs::read(&file) {
-                Ok(_) => anyhow!("it is not a kubeconfig in YAML or JSON"),
-                Err(error) => error.into(),
-            })?;
+            let kubeconfig = kubeconfig::read(&file)?;
             anyhow::Ok(Self {
                 hub: Hub::of(&kubeconfig)?,
                 file,
@@ -63,24 +59,23 @@ impl Bootstrap {
         }
     }
 
-    pub(crate) async fn client(&mut self) -> Result<Client> {
+    pub(crate) fn client(&mut self) -> Result<Client> {
         if let Some(client) = &self.client {
             return Ok(client.clone());
         }
-        let config = load_kubeconfig(Ok(self.kubeconfig.clone()))
-            .await
-            .with_context(|| self.file.display().to_string())?;
+        let config =
+            kubeconfig::settings(&self.kubeconfig).with_context(|| self.file.display().to_string())?;
         Ok(self.client.insert(build_client(crate::PROGRAM, config, |_, _| {})?).clone())
     }
 
-    /// Drops its connections, and has the files that it names read again.
+    /// Drops its connections.
     pub(crate) fn disconnect(&mut self) {
         self.client = None;
     }
 
     /// Checks that the hub answers, grants what joining needs, and has not denied `cluster`.
     pub(crate) async fn check(&mut self, cluster: &str) -> Result<()> {
-        let client = self.client().await?;
+        let client = self.client()?;
         let rights = [
             Right::to::<CertificateSigningRequest>(&["create", "get"]),
             Right::to::<ManagedCluster>(&["create", "get"]),
@@ -92,12 +87,12 @@ impl Bootstrap {
     }
 
     pub(crate) async fn read_cluster(&mut self, cluster: &str) -> Result<Option<Object<Any>>> {
-        Ok(Collection::of::<ManagedCluster>(&self.client().await?).read(&Key::global(cluster)).await?)
+        Ok(Collection::of::<ManagedCluster>(&self.client()?).read(&Key::global(cluster)).await?)
     }
 
     /// Creates the ManagedCluster. It is no failure if someone else has just done so.
     pub(crate) async fn announce(&mut self, cluster: &str, manifest: &Value) -> Result<()> {
-        let clusters = Collection::of::<ManagedCluster>(&self.client().await?);
+        let clusters = Collection::of::<ManagedCluster>(&self.client()?);
         match clusters.create(&Key::global(cluster), manifest).await {
             Err(error) if !error.is_conflict() => Err(error.into()),
             _ => Ok(()),
@@ -145,7 +140,7 @@ mod tests {
             (String::new(), "no current-context"),
             (YAML.replace("context: c", "context: d"), "lacks its current-context"),
             (YAML.replace("name: hub", "name: other"), "lacks the cluster"),
-            (YAML.replace("hunter2}", "hunter2"), "not a kubeconfig"),
+            (YAML.replace("hunter2}", "hunter2"), "line "),
         ] {
             let error = format!("{:#}", load(content.as_bytes()).err().unwrap());
             assert!(error.contains(cause) && !error.contains("hunter2"), "{error}");

@@ -4,6 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::fs;
 
 use anyhow::{Context, Result, bail, ensure};
+use common::client::kubeconfig::CurrentContext;
 use kube::config::Kubeconfig;
 use openssl::base64::{decode_block, encode_block};
 use pki::Certificate;
@@ -32,15 +33,7 @@ pub(crate) struct Hub {
 impl Hub {
     pub(crate) fn of(kubeconfig: &Kubeconfig) -> Result<Self> {
         let given = |text: &Option<String>| text.clone().filter(|text| !text.is_empty());
-        let current = given(&kubeconfig.current_context).context("it has no current-context")?;
-        let context =
-            kubeconfig.contexts.iter().find(|it| it.name == current).and_then(|it| it.context.as_ref());
-        let name = &context.with_context(|| format!("it lacks its current-context {current:?}"))?.cluster;
-        let cluster =
-            kubeconfig.clusters.iter().find(|it| it.name == *name).and_then(|it| it.cluster.as_ref());
-        let cluster =
-            cluster.with_context(|| format!("it lacks the cluster {name:?} of its current-context"))?;
-
+        let CurrentContext { cluster_name: name, cluster, .. } = CurrentContext::of(kubeconfig)?;
         let server = given(&cluster.server).context("its cluster has no server")?;
         let canonical_server = url(&server).filter(|url| url.starts_with("https://"));
         let canonical_server =
@@ -68,7 +61,7 @@ impl Hub {
         let roots = roots.iter().map(Certificate::to_pem).collect();
         let tls_server_name = given(&cluster.tls_server_name);
         Ok(Self {
-            name: name.clone(),
+            name: name.to_owned(),
             server,
             proxy,
             ca,

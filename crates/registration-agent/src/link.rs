@@ -4,7 +4,7 @@ use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use anyhow::Result;
-use common::process::{build_client, load_kubeconfig};
+use common::client::{build_client, kubeconfig};
 use common::{ApiError, Clock, lock};
 use http::{HeaderMap, StatusCode};
 use jiff::{SignedDuration, Timestamp};
@@ -54,7 +54,7 @@ impl Link {
         Arc::new(Self { hub, credential, clock, client: Mutex::default(), health: Arc::new(health.into()) })
     }
 
-    pub(crate) async fn client(&self) -> Result<Client> {
+    pub(crate) fn client(&self) -> Result<Client> {
         if let Some(client) = lock(&self.client).clone() {
             return Ok(client);
         }
@@ -62,7 +62,7 @@ impl Link {
             serde_json::from_value(with_user(self.hub.base_kubeconfig(), &self.credential.user))?;
         let (health, clock) = (self.health.clone(), self.clock.clone());
         let observe = move |status, headers: &HeaderMap| lock(&health).observe(status, headers, clock.now());
-        let client = build_client(crate::PROGRAM, load_kubeconfig(Ok(kubeconfig)).await?, observe)?;
+        let client = build_client(crate::PROGRAM, kubeconfig::settings(&kubeconfig)?, observe)?;
         Ok(lock(&self.client).insert(client).clone())
     }
 
@@ -123,7 +123,7 @@ impl Health {
 pub(crate) async fn ask_offset(hub: &Hub, clock: &Clock, last: SignedDuration) -> Option<SignedDuration> {
     let nobody = Credential { not_before: Timestamp::MIN, not_after: Timestamp::MAX, user: json!({}) };
     let link = Link::new(hub.clone(), nobody, clock.clone(), last);
-    match timeout(TIME_PATIENCE, link.client().await.ok()?.apiserver_version()).await.ok()? {
+    match timeout(TIME_PATIENCE, link.client().ok()?.apiserver_version()).await.ok()? {
         Ok(_) | Err(kube::Error::Api(_) | kube::Error::SerdeError(_)) => Some(link.offset()),
         Err(_) => None,
     }

@@ -5,8 +5,9 @@ use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
 use api::ocm::lease_duration;
+use common::client::{build_client, find_cluster, roots_pem};
 use common::preflight::{self, Right};
-use common::process::{Process, build_client, find_cluster, roots_pem};
+use common::process::Process;
 use common::{Clock, Key, lease, lock};
 use k8s_openapi::ByteString;
 use k8s_openapi::api::core::v1::{Node, Secret};
@@ -34,7 +35,7 @@ pub(crate) async fn run(flags: &Flags, clock: Clock) -> Result<()> {
         flags.bootstrap_kubeconfig.iter().map(|file| Bootstrap::load(file)).collect::<Result<Vec<_>>>()?;
     let process =
         Process::start(PROGRAM, &flags.process.clone().listening_on(flags.listen.as_deref()), clock).await?;
-    let spoke = find_cluster(flags.spoke_kubeconfig.as_deref().or(flags.process.kubeconfig.as_deref())).await;
+    let spoke = find_cluster(flags.spoke_kubeconfig.as_deref().or(flags.process.kubeconfig.as_deref()));
     let spoke = spoke.context("--spoke-kubeconfig")?;
     let option = secret_option(flags, cluster, &spoke)?;
     let spoke = match flags.spoke_kubeconfig {

@@ -4,7 +4,8 @@ use std::path::PathBuf;
 
 use anyhow::{Context, Result, ensure};
 use api::ocm::https_url;
-use common::process::{self, build_client, find_cluster, object_name};
+use common::client::{build_client, find_cluster, roots_pem};
+use common::process::{self, object_name};
 use common::{Collection, Key};
 use k8s_openapi::ByteString;
 use k8s_openapi::api::core::v1::ServiceAccount;
@@ -42,7 +43,7 @@ fn seconds(text: &str) -> Result<i64, String> {
 
 pub(crate) async fn print(options: &Options, flags: &process::Flags) -> Result<()> {
     let file = options.kubeconfig.as_deref().or(flags.kubeconfig.as_deref());
-    let hub = find_cluster(file).await?;
+    let hub = find_cluster(file)?;
     let is_in_pod = file.is_none() && std::env::var_os("KUBECONFIG").is_none_or(|paths| paths.is_empty());
     ensure!(
         options.server.is_some() || !is_in_pod,
@@ -54,7 +55,7 @@ pub(crate) async fn print(options: &Options, flags: &process::Flags) -> Result<(
     }
     let own = hub.cluster_url.to_string();
     cluster["server"] = json!(options.server.as_deref().unwrap_or(own.trim_end_matches('/')));
-    if let Some(roots) = process::roots_pem(&hub)? {
+    if let Some(roots) = roots_pem(&hub)? {
         cluster["certificate-authority-data"] = json!(ByteString(roots));
     }
 

@@ -4,6 +4,7 @@
 
 mod cert_controller;
 mod charts;
+mod client;
 mod clusters;
 mod commands;
 mod harness;

@@ -1,6 +1,5 @@
 //! The shell around every program: flags, logs, the client, probes, metrics and shutdown.
 
-mod client;
 mod flags;
 mod logs;
 mod readiness;
@@ -20,12 +19,11 @@ use tokio::signal::unix::{SignalKind, signal};
 use tokio_util::sync::CancellationToken;
 use tracing::info;
 
-pub use self::client::{build_client, find_cluster, load as load_kubeconfig, roots_pem};
 pub use self::flags::{Flags, LogFormat, object_name, parse};
 use self::readiness::Readiness;
 pub use self::readiness::{Obstacle, Pulse, Wait};
 pub use self::server::listen;
-use crate::{Clock, lock};
+use crate::{Clock, client, lock};
 
 const BLOCKING_THREADS: usize = 8;
 const FIRST_PAUSE: Duration = Duration::from_millis(250);
@@ -86,7 +84,11 @@ pub struct Process {
 impl Process {
     /// Loads the client's settings and starts listening, unready. It sends no request.
     pub async fn start(name: &'static str, flags: &Flags, clock: Clock) -> Result<Self> {
-        let client = client::connect(name, flags.kubeconfig.as_deref(), clock.clone());
+        let replies = clock.clone();
+        let client = async {
+            let cluster = client::find_cluster(flags.kubeconfig.as_deref())?;
+            client::build_client(name, cluster, move |_, headers| replies.note_reply(headers))
+        };
         Self::with_client(name, flags, clock, client).await
     }
 

@@ -133,7 +133,7 @@ impl SecretController<'_> {
             application.is_rejoining = is_rejoining;
             self.joining.application = Some(application);
         }
-        let client = self.bootstraps[at].client().await?;
+        let client = self.bootstraps[at].client()?;
         self.advance(&hub, &client, None).await
     }
 
@@ -167,7 +167,7 @@ impl SecretController<'_> {
             let agent = self.agent.clone().unwrap_or_default();
             self.renewing.application = Some(self.begin_renewal(purpose, agent).await?);
         }
-        self.advance(hub, &link.client().await?, Some(longest_wait)).await
+        self.advance(hub, &link.client()?, Some(longest_wait)).await
     }
 
     /// Logs a renewal's problem, unless it is the same as the last.
@@ -257,10 +257,7 @@ impl SecretController<'_> {
             self.clock.clone(),
             self.offset,
         );
-        match Collection::of::<ManagedCluster>(&link.client().await?)
-            .read(&Key::global(&identity.cluster))
-            .await
-        {
+        match Collection::of::<ManagedCluster>(&link.client()?).read(&Key::global(&identity.cluster)).await {
             Err(error) if error.code() == Some(401) || (is_renewal && error.code() == Some(403)) => {
                 Ok(Some(format!("the new credential does not work: {error}")))
             }

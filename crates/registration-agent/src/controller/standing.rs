@@ -3,7 +3,6 @@
 use anyhow::{Context, Result, ensure};
 use api::ocm::{Identity, agent_name};
 use jiff::Timestamp;
-use kube::config::Kubeconfig;
 
 use super::{SecretOption, naming};
 use crate::driver::Credential;
@@ -55,7 +54,7 @@ fn stored_hub(option: &SecretOption, files: &Files, hubs: &[&Hub]) -> Result<Hub
     let written_for = |hub: &Hub| to_yaml(&option.driver.build_kubeconfig(hub.base_kubeconfig()));
     match hubs.iter().find(|hub| written_for(hub) == kubeconfig) {
         Some(&hub) => Ok(hub.clone()),
-        None => Hub::of(&Kubeconfig::from_yaml(kubeconfig).ok().context("its kubeconfig is unreadable")?),
+        None => Hub::of(&common::client::kubeconfig::parse(kubeconfig).context("its kubeconfig")?),
     }
 }
 

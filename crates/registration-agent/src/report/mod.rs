@@ -101,7 +101,7 @@ impl Reporter<'_> {
 
     /// Reports until a call fails.
     async fn session(&mut self, link: &Link) -> Result<Infallible> {
-        let client = link.client().await?;
+        let client = link.client()?;
         let (clusters, changed) = (Collection::of::<ManagedCluster>(&client), Arc::new(Notify::new()));
         // A watch would wait seconds after each 403, and hide a connection that is silent.
         within(self.period, clusters.read(&self.cluster)).await?;

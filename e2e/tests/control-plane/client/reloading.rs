@@ -1,0 +1,57 @@
+//! Files that change under a running client.
+
+use std::fs;
+
+use anyhow::{Result, ensure};
+use common::client::{build_client, kubeconfig};
+use e2e::authority::Credential;
+use e2e::{Proxy, eventually, objects};
+use serde_json::json;
+
+use super::Front;
+
+#[tokio::test]
+async fn a_new_ca_client_certificate_and_token_are_taken_up_and_half_written_files_are_not() -> Result<()> {
+    let (plane, folder) = (crate::clusters::shared().await?, tempfile::tempdir()?);
+    let namespaces = [plane.namespace("client").await?, plane.namespace("client").await?];
+    let [old_ca, new_ca] = [Credential::root("Old")?, Credential::root("New")?];
+    let [old, new] = [old_ca.leaf(&[("CN", "old")])?, new_ca.leaf(&[("CN", "new")])?];
+    let plain = Proxy::start(plane)?;
+    let front = Front::start("127.0.0.1", old.clone(), plain.url()).await?;
+    let write = |name: &str, content: Vec<u8>| fs::write(folder.path().join(name), content);
+    let user = json!({ "client-certificate": "tls.crt", "client-key": "tls.key", "tokenFile": "token" });
+    let content = json!({
+        "current-context": "c",
+        "contexts": [{ "name": "c", "context": { "cluster": "k", "user": "u" } }],
+        "clusters": [{ "name": "k", "cluster": { "server": front.url, "certificate-authority": "ca.crt" } }],
+        "users": [{ "name": "u", "user": user }],
+    });
+    write("kubeconfig", content.to_string().into())?;
+    write("ca.crt", old_ca.certificate_pem()?)?;
+    write("tls.crt", old.certificate_pem()?)?;
+    write("tls.key", old.key_pem()?)?;
+    write("token", plane.administrator_token(&namespaces[0]).await?.into())?;
+    let settings = kubeconfig::settings(&kubeconfig::read(&folder.path().join("kubeconfig"))?)?;
+    let client = build_client("test", settings, |_, _| {})?;
+    let is_known_as = async |namespace: &str, caller: &Credential| {
+        let review =
+            objects::post(&client, "/apis/authentication.k8s.io/v1/selfsubjectreviews", &json!({})).await?;
+        let user = &review["status"]["userInfo"]["username"];
+        ensure!(*user == format!("system:serviceaccount:{namespace}:administrator"), "the user is {user}");
+        let shown = front.callers.lock().unwrap().last().cloned();
+        ensure!(shown == Some(e2e::tls::serial(&caller.certificate)?), "it has shown another certificate");
+        Ok(())
+    };
+    is_known_as(&namespaces[0], &old).await?;
+
+    write("tls.crt", new.certificate_pem()?)?;
+    // The client looks at its files at the first request after a second.
+    tokio::time::sleep(std::time::Duration::from_millis(1100)).await;
+    is_known_as(&namespaces[0], &old).await?;
+
+    *front.identity.lock().unwrap() = new.clone();
+    write("tls.key", new.key_pem()?)?;
+    write("ca.crt", new_ca.certificate_pem()?)?;
+    write("token", plane.administrator_token(&namespaces[1]).await?.into())?;
+    eventually("the client uses the new files", || is_known_as(&namespaces[1], &new)).await
+}
