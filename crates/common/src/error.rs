@@ -3,6 +3,8 @@
 use std::error::Error;
 use std::fmt::Display;
 
+use kube::client::AuthError;
+
 /// An admission webhook can answer with anything.
 const MAX_CAUSE_BYTES: usize = 700;
 
@@ -57,6 +59,20 @@ impl<T> Attempt<T> for kube::Result<T> {
 pub fn cause(error: &(dyn Error + 'static)) -> String {
     let mut error = error;
     let text = loop {
+        // kube quotes what an exec plugin printed, which is a credential.
+        match error.downcast_ref() {
+            Some(AuthError::AuthExecRun { out, .. }) => {
+                break format!(
+                    "the exec plugin ended with {}: {}",
+                    out.status,
+                    String::from_utf8_lossy(&out.stderr).trim()
+                );
+            }
+            Some(AuthError::AuthExecParse(_)) => {
+                break "the exec plugin did not print an ExecCredential".to_owned();
+            }
+            _ => {}
+        }
         match (error.downcast_ref(), error.source()) {
             (Some(kube::Error::Api(status)), _) => {
                 break format!("{} (HTTP {})", status.message, status.code);

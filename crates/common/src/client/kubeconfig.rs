@@ -43,6 +43,7 @@ pub(super) fn read_all(files: impl Iterator<Item = PathBuf>) -> Result<Kubeconfi
 pub fn parse(text: &str) -> Result<Kubeconfig> {
     let options = serde_saphyr::options! {
         with_snippet: false,
+        non_finite_float_policy: serde_saphyr::NonFiniteFloatPolicy::AsString,
         duplicate_keys: serde_saphyr::DuplicateKeyPolicy::LastWins,
     };
     let documents: Vec<Value> =
@@ -152,18 +153,52 @@ pub fn settings(kubeconfig: &Kubeconfig) -> Result<Config> {
     config.tls_server_name.clone_from(&cluster.tls_server_name);
     config.default_namespace = namespace.unwrap_or("default").to_owned();
     // kubectl sends credentials only over TLS. Loopback is as private.
-    let is_private =
-        config.cluster_url.scheme_str() == Some("https") || proxy::is_loopback(&config.cluster_url);
-    config.auth_info = user.filter(|_| is_private).cloned().unwrap_or_default();
+    let is_local = [&config.cluster_url].into_iter().chain(&config.proxy_url).all(proxy::is_loopback);
+    let user = user.cloned().unwrap_or_default();
+    let is_private = is_local || config.cluster_url.scheme_str() == Some("https");
+    config.auth_info = if is_private { user } else { without_credentials(user) };
     if let Some(exec) = config.auth_info.exec.as_mut().filter(|exec| exec.provide_cluster_info) {
         exec.cluster = Some(cluster.try_into()?);
     }
     Ok(config)
 }
 
+/// `kubectl proxy` adds its own, and passes on whom to impersonate.
+fn without_credentials(user: AuthInfo) -> AuthInfo {
+    let AuthInfo { impersonate, impersonate_uid, impersonate_groups, impersonate_user_extra, .. } = user;
+    AuthInfo {
+        impersonate,
+        impersonate_uid,
+        impersonate_groups,
+        impersonate_user_extra,
+        ..AuthInfo::default()
+    }
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn credentials_cross_no_network_without_tls_but_impersonation_does() {
+        for (cluster, has_token) in [
+            ("{server: 'https://hub.test'}", true),
+            ("{server: 'http://127.0.0.1:8001'}", true),
+            ("{server: 'http://hub.test'}", false),
+            ("{server: 'http://127.0.0.1:8001', proxy-url: 'http://proxy.test'}", false),
+        ] {
+            let text = format!(
+                "current-context: c\ncontexts: [{{name: c, context: {{}}}}]\nclusters: [cluster: {cluster}]\n\
+                 users: [user: {{token: 12e45678, as: limited}}]"
+            );
+            let user = settings(&parse(&text).unwrap()).unwrap().auth_info;
+            assert_eq!(
+                (user.token.is_some(), user.impersonate.as_deref()),
+                (has_token, Some("limited")),
+                "{cluster}"
+            );
+        }
+    }
 
     #[test]
     fn a_broken_file_gives_the_place_and_the_cause_but_no_value() {

@@ -18,7 +18,6 @@ use openssl::x509::X509;
 use tower::timeout::TimeoutLayer;
 use tower::util::MapResponseLayer;
 
-use self::transport::Transport;
 use crate::paging::PageLimit;
 
 /// Until a reply's headers arrive, so it does not cut watches short.
@@ -59,7 +58,7 @@ pub fn build_client(
     // The API server also takes the field manager's name from this.
     config.headers.push((axum::http::header::USER_AGENT, program.parse()?));
     let namespace = config.default_namespace.clone();
-    let transport = Transport::new(config).context("cannot use the cluster's credentials")?;
+    let transport = transport::new(config).context("cannot use the cluster's credentials")?;
     let observer = MapResponseLayer::new(move |reply: Response<_>| {
         observe(reply.status(), reply.headers());
         reply

@@ -42,6 +42,8 @@ pub(super) struct Tls {
 
 impl Tls {
     pub(super) fn new(config: &Config) -> Result<Self> {
+        let mut config = config.clone();
+        config.root_cert = current_roots(&config)?;
         let mut builder = config.openssl_ssl_connector_builder()?;
         // Any certificate in the CA file is a trust anchor, self-signed or not.
         builder.verify_param_mut().set_flags(X509VerifyFlags::PARTIAL_CHAIN)?;

@@ -4,10 +4,10 @@
 //! certificate, which the API server checks at each request.
 
 use std::path::Path;
-use std::task::{Context as Task, Poll};
+use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, anyhow, ensure};
 use axum::http::{Request, Response};
 use hyper::body::Incoming;
 use hyper_util::client::legacy::Client;
@@ -15,62 +15,72 @@ use hyper_util::rt::{TokioExecutor, TokioTimer};
 use kube::Config;
 use kube::client::{Body, ConfigExt};
 use openssl::sha::sha256;
-use tower::util::{BoxCloneService, Oneshot};
-use tower::{BoxError, Service, ServiceBuilder, ServiceExt, service_fn};
+use tokio::sync::Mutex;
+use tower::util::BoxCloneService;
+use tower::{BoxError, ServiceBuilder, ServiceExt, service_fn};
 use tracing::warn;
 
 use super::connector::Connector;
-use super::tls;
 use crate::document;
 
 /// How often the files are looked at, while there are requests.
 const CHECK_INTERVAL: Duration = Duration::from_secs(1);
 
-type Pool = BoxCloneService<Request<Body>, Response<Incoming>, BoxError>;
+type Sender = BoxCloneService<Request<Body>, Response<Incoming>, BoxError>;
 /// The hash of each file that can be read.
 type Fingerprint = Vec<Option<[u8; 32]>>;
 
-pub(super) struct Transport {
+pub(super) fn new(mut config: Config) -> Result<Sender> {
+    let (fingerprint, checked) = (fingerprint(&config), Instant::now());
+    // A token in the kubeconfig itself stands in for its file.
+    if let Err(error) = read_token(&mut config)
+        && config.auth_info.token.is_none()
+    {
+        return Err(error);
+    }
+    let connector = Connector::new(&config)?;
+    let current =
+        Current { pool: pool(&config, connector.clone())?, config, connector, fingerprint, checked };
+    let current = Arc::new(Mutex::new(current));
+    Ok(BoxCloneService::new(service_fn(move |request| {
+        let current = current.clone();
+        async move { up_to_date(current).await?.oneshot(request).await }
+    })))
+}
+
+struct Current {
+    /// With the last good token.
     config: Config,
-    pool: Pool,
+    connector: Arc<Connector>,
+    pool: Sender,
     fingerprint: Fingerprint,
     checked: Instant,
 }
 
-impl Transport {
-    pub(super) fn new(config: Config) -> Result<Self> {
-        Ok(Self { fingerprint: fingerprint(&config), pool: pool(&config)?, config, checked: Instant::now() })
-    }
-
-    /// Files that do not fit together may be halfway through being replaced, so the last good ones stay in use.
-    fn follow_files(&mut self) {
-        self.checked = Instant::now();
-        let current = fingerprint(&self.config);
-        if current == self.fingerprint {
-            return;
-        }
-        self.fingerprint = current;
-        match pool(&self.config) {
-            Ok(pool) => self.pool = pool,
-            Err(error) => warn!("keeping the last good credentials for the API server: {error:#}"),
+async fn up_to_date(current: Arc<Mutex<Current>>) -> Result<Sender, BoxError> {
+    let mut current = current.lock_owned().await;
+    if current.checked.elapsed() >= CHECK_INTERVAL {
+        current.checked = Instant::now();
+        let fingerprint = fingerprint(&current.config);
+        if fingerprint != current.fingerprint {
+            // This can run an exec plugin.
+            return Ok(tokio::task::spawn_blocking(move || current.reload(fingerprint)).await?);
         }
     }
+    Ok(current.pool.clone())
 }
 
-impl Service<Request<Body>> for Transport {
-    type Response = Response<Incoming>;
-    type Error = BoxError;
-    type Future = Oneshot<Pool, Request<Body>>;
-
-    fn poll_ready(&mut self, _: &mut Task<'_>) -> Poll<Result<(), BoxError>> {
-        Poll::Ready(Ok(()))
-    }
-
-    fn call(&mut self, request: Request<Body>) -> Self::Future {
-        if self.checked.elapsed() >= CHECK_INTERVAL {
-            self.follow_files();
+impl Current {
+    /// A file that cannot be used may be halfway through being replaced, so what it last held stays in use.
+    fn reload(&mut self, fingerprint: Fingerprint) -> Sender {
+        let token = read_token(&mut self.config);
+        let tls = Connector::new(&self.config).map(|connector| self.connector = connector);
+        let pool = pool(&self.config, self.connector.clone())
+            .map(|pool| (self.pool, self.fingerprint) = (pool, fingerprint));
+        for error in [token, tls, pool].into_iter().filter_map(Result::err) {
+            warn!("keeping the last good credentials for the API server: {error:#}");
         }
-        self.pool.clone().oneshot(request)
+        self.pool.clone()
     }
 }
 
@@ -81,30 +91,27 @@ fn fingerprint(config: &Config) -> Fingerprint {
     files.map(|file| Some(sha256(&document::read_bytes(file).ok()?))).collect()
 }
 
-fn pool(config: &Config) -> Result<Pool> {
-    let mut config = config.clone();
-    config.root_cert = tls::current_roots(&config)?;
-    // kube would send the file's final line break too.
-    if let Some(file) = config.auth_info.token_file.take() {
-        let token = document::read_text(file.as_ref()).with_context(|| format!("the token file {file}"))?;
-        anyhow::ensure!(!token.trim().is_empty(), "the token file {file} is empty");
-        config.auth_info.token = Some(token.trim().into());
+/// kube would send the file's final line break too.
+fn read_token(config: &mut Config) -> Result<()> {
+    let Some(file) = &config.auth_info.token_file else { return Ok(()) };
+    let token = document::read_text(file.as_ref()).with_context(|| format!("the token file {file}"))?;
+    ensure!(!token.trim().is_empty(), "the token file {file} is empty");
+    config.auth_info.token = Some(token.trim().into());
+    Ok(())
+}
+
+fn pool(config: &Config, connector: Arc<Connector>) -> Result<Sender> {
+    // kube panics on a token that cannot be in a header.
+    let user = serde_json::to_value(&config.auth_info)?;
+    for token in [&user["token"], &user["auth-provider"]["config"]["id-token"]] {
+        let is_fit = !token.as_str().unwrap_or_default().contains(char::is_control);
+        ensure!(is_fit, "the token has a line break or another control character in it");
     }
-    check_token(&config)?;
-    let connector = Connector::new(&config)?;
     let connect = service_fn(move |server| Box::pin(connector.clone().connect(server)));
     let client = Client::builder(TokioExecutor::new()).pool_timer(TokioTimer::new()).build(connect);
     let layers = ServiceBuilder::new()
         .layer(config.base_uri_layer())
-        .option_layer(config.auth_layer()?)
+        .option_layer(config.auth_layer().map_err(|error| anyhow!(crate::cause(&error)))?)
         .layer(config.extra_headers_layer()?);
     Ok(BoxCloneService::new(layers.map_err(BoxError::from).service(client)))
-}
-
-/// kube panics on a token that cannot be in a header.
-fn check_token(config: &Config) -> Result<()> {
-    let user = serde_json::to_value(&config.auth_info)?;
-    let is_fit = !user["token"].as_str().unwrap_or_default().contains(char::is_control);
-    anyhow::ensure!(is_fit, "the token has a line break or another control character in it");
-    Ok(())
 }

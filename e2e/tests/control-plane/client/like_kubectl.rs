@@ -84,6 +84,23 @@ const TABLE: &[(&[Edit], &str, Outcome)] = &[
         Direct,
     ),
     (&[(USER, "token: |\n      $TOKEN")], "", Refused("line break")),
+    (&[(USER, "token: $TOKEN\n    tokenFile: absent")], "", Direct),
+    (
+        &[(
+            USER,
+            "exec: {apiVersion: $LOGIN_API, command: cat, args: [$FOLDER/token], interactiveMode: Never}",
+        )],
+        "",
+        Refused("did not print"),
+    ),
+    (
+        &[(
+            USER,
+            "exec: {apiVersion: $LOGIN_API, command: cat, args: [$FOLDER/token, /absent], interactiveMode: Never}",
+        )],
+        "",
+        Refused("ended with"),
+    ),
     (&[(USER, "tokenFile: absent")], "", Refused("the token file")),
     (&[(USER, "client-certificate: admin.crt\n    client-key: stranger.key")], "", Refused("key")),
     (&[(SERVER, "0.0.0.0:$PLAIN_PORT")], "", Refused("system:anonymous")),

@@ -45,13 +45,11 @@ async fn a_new_ca_client_certificate_and_token_are_taken_up_and_half_written_fil
     is_known_as(&namespaces[0], &old).await?;
 
     write("tls.crt", new.certificate_pem()?)?;
-    // The client looks at its files at the first request after a second.
-    tokio::time::sleep(std::time::Duration::from_millis(1100)).await;
-    is_known_as(&namespaces[0], &old).await?;
+    write("token", plane.administrator_token(&namespaces[1]).await?.into())?;
+    eventually("the client uses the new token alone", || is_known_as(&namespaces[1], &old)).await?;
 
     *front.identity.lock().unwrap() = new.clone();
     write("tls.key", new.key_pem()?)?;
     write("ca.crt", new_ca.certificate_pem()?)?;
-    write("token", plane.administrator_token(&namespaces[1]).await?.into())?;
     eventually("the client uses the new files", || is_known_as(&namespaces[1], &new)).await
 }
