@@ -32,22 +32,20 @@ pub(crate) struct Hub {
 
 impl Hub {
     pub(crate) fn of(kubeconfig: &Kubeconfig) -> Result<Self> {
-        let given = |text: &Option<String>| text.clone().filter(|text| !text.is_empty());
         let CurrentContext { cluster_name: name, cluster, .. } = CurrentContext::of(kubeconfig)?;
-        let server = given(&cluster.server).context("its cluster has no server")?;
+        let server = cluster.server.clone().context("its cluster has no server")?;
         let canonical_server = url(&server).filter(|url| url.starts_with("https://"));
         let canonical_server =
             canonical_server.context("its server must be a URL that starts with https://")?;
-        let proxy = given(&cluster.proxy_url);
+        let proxy = cluster.proxy_url.clone();
         let canonical_proxy = proxy.as_deref().map(proxy_url).transpose()?;
         ensure!(
             cluster.insecure_skip_tls_verify != Some(true),
             "it has insecure-skip-tls-verify, with which anyone could pose as the hub; give the hub's CA instead"
         );
         let (ca, ca_file) =
-            match (given(&cluster.certificate_authority_data), given(&cluster.certificate_authority)) {
+            match (cluster.certificate_authority_data.clone(), cluster.certificate_authority.clone()) {
                 (Some(data), _) => {
-                    let data: String = data.split_whitespace().collect();
                     (decode_block(&data).ok().context("its certificate-authority-data is not base64")?, None)
                 }
                 (None, Some(file)) => (
@@ -59,7 +57,7 @@ impl Hub {
         let roots =
             if ca.is_empty() { Vec::new() } else { Certificate::all_from_pem(&ca).context("its CA")? };
         let roots = roots.iter().map(Certificate::to_pem).collect();
-        let tls_server_name = given(&cluster.tls_server_name);
+        let tls_server_name = cluster.tls_server_name.clone();
         Ok(Self {
             name: name.to_owned(),
             server,
@@ -193,11 +191,11 @@ pub(crate) mod tests {
     pub(crate) fn hub(name: &str, cluster: &Value) -> Result<Hub> {
         let mut fields = json!({ "server": "https://hub.test" });
         fields.as_object_mut().unwrap().extend(cluster.as_object().unwrap().clone());
-        Hub::of(&serde_json::from_value(json!({
+        Hub::of(&common::client::kubeconfig::parse(&json!({
             "clusters": [{ "name": "decoy", "cluster": { "server": "https://decoy.test" } }, { "name": name, "cluster": fields }],
             "contexts": [{ "name": "decoy", "context": { "cluster": "decoy" } }, { "name": "c", "context": { "cluster": name } }],
             "current-context": "c",
-        }))?)
+        }).to_string())?)
     }
 
     #[test]
@@ -236,7 +234,7 @@ pub(crate) mod tests {
             name: default-context\ncurrent-context: default-context\nkind: Config\n";
         assert_eq!(yaml("hub"), expected);
         for name in ["arn:aws:eks:eu-west-1:1:cluster/a", "No", "1e3", "a: b #c", "a:", "é\n\"", "*a"] {
-            assert_eq!(Hub::of(&Kubeconfig::from_yaml(&yaml(name)).unwrap()).unwrap().name, name);
+            assert_eq!(Hub::of(&common::client::kubeconfig::parse(&yaml(name)).unwrap()).unwrap().name, name);
         }
     }
 

@@ -2,7 +2,6 @@
 
 use std::collections::BTreeMap;
 
-use kube::config::Kubeconfig;
 use serde::Deserialize;
 
 use super::standing::judge;
@@ -29,7 +28,8 @@ fn a_released_hub_secret_needs_no_new_bootstrap() {
                 resync: Duration::ZERO,
                 hub_timeout: Duration::ZERO,
             };
-            let hub = Hub::of(&Kubeconfig::from_yaml(&fixture["bootstrap"].to_string()).unwrap()).unwrap();
+            let hub = Hub::of(&common::client::kubeconfig::parse(&fixture["bootstrap"].to_string()).unwrap())
+                .unwrap();
             let texts = BTreeMap::<String, String>::deserialize(&fixture["files"]).unwrap();
             let files = texts.into_iter().map(|(name, text)| (name, text.into_bytes())).collect();
             let recorded = fixture["time"].as_str().unwrap().parse().unwrap();
